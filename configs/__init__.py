@@ -1,0 +1,1 @@
+"""Training recipes, usable by name."""

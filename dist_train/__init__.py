@@ -1,0 +1,1 @@
+"""Training: config, model, losses, engines, the loop, checkpoints and metrics."""

@@ -1,0 +1,1 @@
+"""What the loss should believe about unknown labels."""

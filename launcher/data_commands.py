@@ -1,0 +1,5 @@
+"""Commands that make and describe data sets."""
+
+import typer
+
+app = typer.Typer()

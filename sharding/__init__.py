@@ -1,0 +1,1 @@
+"""Data: importers, the label table, shards, decoding and the sample stream."""
