@@ -1,0 +1,151 @@
+"""Finding image files, and the one decoder behind sharding, training, embedding and prediction."""
+
+import io
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import simplejpeg
+from PIL import ExifTags, Image, ImageOps
+
+from sharding.errors import UserError
+
+MAX_PIXELS = 80_000_000  # below the size at which Pillow starts to warn
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff"}
+)
+# Pillow knows more formats, but hands some of them (PostScript) to an outside program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+
+Crop = tuple[float, float, float, float]
+
+
+def find_images(folder: str | Path) -> list[str]:
+    """Sorted relative names of the images below `folder`. Links are followed and hidden files left out."""
+    if not Path(folder).is_dir():
+        raise UserError(f"{folder} is not a folder. Give the folder that holds the images.")
+    return sorted(_walk(Path(folder), "", ()))
+
+
+def is_image_name(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in SUFFIXES
+
+
+def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
+    real = folder.resolve()
+    if real in above:  # a link back up
+        return
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name.startswith("."):
+                    continue
+                if entry.is_dir():
+                    yield from _walk(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
+                elif is_image_name(entry.name):
+                    yield prefix + entry.name
+    except OSError as error:
+        raise UserError(f"cannot list {folder}: {error.strerror}. Check its permissions.") from None
+
+
+def decode(data: bytes, size: int, crop: Crop | None = None, flip: bool = False) -> np.ndarray:
+    """uint8 [size, size, 3]: `crop` (left, top, right, bottom, as fractions) of the upright image."""
+    left, top, right, bottom = crop or (0.0, 0.0, 1.0, 1.0)
+    image = Image.fromarray(_upright(data, size / (right - left), size / (bottom - top)))
+    width, height = image.size
+    box = (left * width, top * height, min(right, 1) * width, min(bottom, 1) * height)
+    pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
+    return np.array(pixels[:, ::-1] if flip else pixels, order="C")
+
+
+def prepare(data: bytes, max_side: int | None = None, rotation: int = 0) -> bytes:
+    """The bytes to store: `data` itself, proven readable, unless it must be shrunk or turned.
+
+    `rotation` is counter-clockwise degrees from the stored pixels, and replaces the EXIF orientation.
+    """
+    if max_side or rotation:
+        with _opened(data) as source:
+            scale = min(1.0, max_side / max(source.size)) if max_side else 1.0
+            if scale < 1 or rotation:
+                width, height = (max(1, round(side * scale)) for side in source.size)
+                source.draft("RGB", (width, height))
+                orientation = _orientation(source)
+                pixels = np.asarray(_rgb(source).resize((width, height), Image.Resampling.BICUBIC))
+                pixels = np.rot90(pixels, rotation // 90) if rotation else _turn(pixels, orientation)
+                return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), 92, colorsubsampling="420")
+    _upright(data, 1, 1)
+    return data
+
+
+def _upright(data: bytes, width: float, height: float) -> np.ndarray:
+    """uint8 [H, W, 3], at the smallest cheap scale that still has `width` and `height`."""
+    try:
+        return _upright_jpeg(data, width, height)
+    except ValueError:  # another format, CMYK, or a flaw that Pillow forgives or names
+        with _opened(data) as source:
+            return np.asarray(_rgb(ImageOps.exif_transpose(source)))
+
+
+def _upright_jpeg(data: bytes, width: float, height: float) -> np.ndarray:
+    rows, columns, space, _ = simplejpeg.decode_jpeg_header(data)
+    if space not in ("YCbCr", "Gray"):
+        raise ValueError(space)
+    _check_pixels(columns, rows)
+    orientation = 1
+    if b"Exif\0\0" in data:
+        with _opened(data) as source:
+            orientation = _orientation(source)
+    if orientation > 4:
+        width, height = height, width
+    # Only these reductions have SIMD code in libjpeg-turbo.
+    step = next((n for n in (8, 4, 2) if columns >= n * width and rows >= n * height), 1)
+    pixels = simplejpeg.decode_jpeg(
+        data, min_width=math.ceil(columns / step), min_height=math.ceil(rows / step)
+    )
+    return _turn(pixels, orientation)
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            _check_pixels(*image.size)
+            yield image
+    except UserError:
+        raise
+    except Image.DecompressionBombError:
+        raise UserError(f"the image has more than the limit of {MAX_PIXELS:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise UserError(f"not an image in a known format ({', '.join(_FORMATS)})") from None
+    except Exception as error:  # Pillow's parsers raise many kinds on damaged files
+        raise UserError(f"the image is damaged: {error}") from None
+
+
+def _check_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise UserError(f"the image is {width} x {height}, past the limit of {MAX_PIXELS:,} pixels")
+
+
+def _orientation(image: Image.Image) -> int:
+    value = image.getexif().get(ExifTags.Base.Orientation)
+    return value if value in range(1, 9) else 1
+
+
+def _turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Undo an EXIF orientation."""
+    if orientation > 4:
+        pixels = pixels.transpose(1, 0, 2)
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # Pillow would clip these to 255. Floats run from 0 to 1, and integers over 16 bits.
+        grey = np.nan_to_num(np.asarray(image, np.float32)) * (255 if image.mode == "F" else 1 / 257)
+        image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,34 @@
+"""Where each image lies in its shard, and what it was called."""
+
+import hashlib
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from sharding import arrays
+from sharding.manifest import Images, Shard
+from sharding.storage import Location
+
+ENTRY = np.dtype([("offset", "<i8"), ("size", "<u4"), ("crc", "<u4"), ("digest", "V16")])
+
+
+def digests(image: bytes) -> tuple[int, bytes]:
+    """A quick checksum for every read, and a strong one for the fingerprint."""
+    return zlib.crc32(image), hashlib.sha256(image).digest()[:16]
+
+
+def write_index(folder: Location, shards: list[Shard], entries: np.ndarray, names: Sequence[str]) -> Images:
+    """Save the `ENTRY` and the name of each image, in the order of the shards."""
+    name_offsets = np.zeros(len(names) + 1, np.int64)
+    np.cumsum(np.fromiter((len(name.encode()) for name in names), np.int64), out=name_offsets[1:])
+    tables = {
+        "offsets": entries["offset"],
+        "sizes": entries["size"],
+        "crcs": entries["crc"],
+        "names": np.frombuffer("".join(names).encode(), np.uint8),
+        "name_offsets": name_offsets,
+    }
+    fingerprint = hashlib.sha256(entries["digest"].tobytes()).hexdigest()
+    total = int(entries["size"].sum(dtype=np.int64))
+    return Images(fingerprint, total, shards, arrays.save(folder, "index", tables))

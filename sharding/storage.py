@@ -1,0 +1,229 @@
+"""Files on a local disk or behind an fsspec URL, read with bounded retries and named without credentials."""
+
+import os
+import posixpath
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self, TypeVar
+from urllib.parse import quote, unquote
+
+from sharding.atomic import atomic
+from sharding.errors import UserError
+
+RETRY_WAITS = (0.1, 0.5, 2.0, 5.0)  # seconds before each further attempt
+_TIMEOUT = 60  # seconds for which a connection may stay silent
+
+_HTTP = ("http", "https")
+_S3 = ("s3", "s3a")
+_URL = re.compile(r"([A-Za-z][\w+.-]*)://(?:([^/?]*)@)?([^/?]*)([^?]*)(?:\?(.*))?", re.DOTALL)
+# A password may hold a slash, so after "user:" all up to the last "@" counts as secret.
+_USER = re.compile(r"(?<=://)(?:[^/@:\s]*:(?!\d+/)[^?\s]*@|[^/?\s]*@)")
+_QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*")
+
+T = TypeVar("T")
+
+
+def redact(url: str | Path) -> str:
+    """`url`, or a text that holds URLs, without user names, passwords and query strings."""
+    return _QUERY.sub(r"\1", _USER.sub("", str(url)))
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or folder. Printing it never shows credentials."""
+
+    path: str
+    protocol: str = ""  # empty on a local disk
+    host: str = ""
+    user: str = field(default="", repr=False, compare=False)
+    query: str = field(default="", repr=False, compare=False)
+
+    @classmethod
+    def parse(cls, text: str | Path) -> Self:
+        text = str(text).removeprefix("file://")
+        if "://" not in text:
+            return cls(str(Path(text).expanduser().resolve()))
+        secret = _USER.search(text)
+        parts = _URL.fullmatch(text)
+        if parts is None or (secret and "/" in secret[0]):
+            raise UserError(f"{redact(text)} is not a plain URL. In a password, write / as %2F.")
+        protocol, user, host, path, query = parts.groups(default="")
+        path = unquote(path) if protocol in _HTTP else path
+        return cls(posixpath.normpath(path or "/"), protocol, host, user, query)
+
+    def __str__(self) -> str:
+        path = quote(self.path) if self.protocol in _HTTP else self.path
+        return f"{self.protocol}://{self.host}{path}" if self.protocol else path
+
+    def __truediv__(self, name: str) -> "Location":
+        """A path below this one, or whatever `relative_to` returned."""
+        if "://" in name:
+            return Location.parse(name)
+        if name.startswith("/"):
+            return Location(name)
+        path = posixpath.normpath(f"{self.path.rstrip('/')}/{name}")
+        return Location(path, self.protocol, self.host, self.user, self.query)
+
+    def relative_to(self, folder: "Location") -> str:
+        """How a manifest in `folder` refers to this: relatively within one store, so both can move."""
+        if (self.protocol, self.host) == (folder.protocol, folder.host):
+            return posixpath.relpath(self.path, folder.path)
+        return str(self)
+
+    @property
+    def is_local(self) -> bool:
+        return not self.protocol
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.protocol in _HTTP
+
+    def size(self) -> int:
+        """Bytes in the file. Like every read, raises FileNotFoundError if there is none."""
+        if self.is_local:
+            return self._attempt(lambda: Path(self.path).stat().st_size)
+        return self._attempt(lambda: int(self._store.size(self._key)))
+
+    def read(self) -> bytes:
+        if self.is_local:
+            return self._attempt(Path(self.path).read_bytes)
+        return self._attempt(lambda: self._store.cat_file(self._key))
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        """Exactly the bytes from `start` to `stop`."""
+
+        def read() -> bytes:
+            if self.is_local:
+                with Path(self.path).open("rb") as file:
+                    file.seek(start)
+                    data = file.read(stop - start)
+            else:
+                data = self._store.cat_file(self._key, start, stop)
+            if len(data) > stop - start:
+                raise UserError(f"{self}: the server ignores range requests. Use one that supports them.")
+            if len(data) < stop - start:
+                raise EOFError(f"it ends before byte {stop:,}")
+            return data
+
+        return self._attempt(read)
+
+    def download(self, target: Path) -> None:
+        self._attempt(lambda: self._store.get_file(self._key, str(target)))
+
+    def children(self) -> list[str]:
+        """Names in this folder; none if it does not exist."""
+        try:
+            if self.is_local:
+                return self._attempt(lambda: sorted(child.name for child in Path(self.path).iterdir()))
+            found = self._attempt(lambda: self._store.ls(self._key, detail=False))
+        except FileNotFoundError:
+            return []
+        return sorted(posixpath.basename(path.rstrip("/")) for path in found)
+
+    @contextmanager
+    def create(self) -> Iterator[Path]:
+        """Yield a local path to write. The file appears here, whole, if the block succeeds."""
+        try:
+            if self.is_local:
+                Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+                with atomic(Path(self.path)) as scratch:
+                    yield scratch
+                return
+            with TemporaryDirectory(prefix="softexposure-") as folder:
+                scratch = Path(folder) / "upload"
+                yield scratch
+                self._attempt(lambda: self._upload(scratch), "write")
+        except OSError as error:
+            raise self._failure("write", error) from None
+
+    def remove(self) -> None:
+        """Delete this file, or this folder if it is local and empty."""
+        if not self.is_local:
+            self._attempt(lambda: self._store.rm_file(self._key), "delete")
+        elif Path(self.path).is_dir():
+            self._attempt(Path(self.path).rmdir, "delete")
+        else:
+            self._attempt(Path(self.path).unlink, "delete")
+
+    def _upload(self, source: Path) -> None:
+        if self.protocol not in _S3:  # there this would create a mistyped bucket
+            self._store.makedirs(posixpath.dirname(self._key), exist_ok=True)
+        self._store.put_file(str(source), self._key)
+
+    @property
+    def _key(self) -> str:
+        if self.protocol in _S3:
+            return str(self)
+        url = str(self).replace("://", f"://{self.user}@", 1) if self.user else str(self)
+        return f"{url}?{self.query}" if self.query else url
+
+    @property
+    def _store(self) -> Any:
+        root = Location("/", self.protocol, self.host, self.user, self.query)
+        return _file_system(self.protocol, root._key, self.user, os.getpid())
+
+    def _attempt(self, action: Callable[[], T], verb: str = "read") -> T:
+        waits = iter(() if self.is_local else RETRY_WAITS)
+        while True:
+            try:
+                return action()
+            except UserError:
+                raise
+            except FileNotFoundError as error:
+                # fsspec's HTTP back end reports any failure to find a size, even a lost connection, this way.
+                cause = error.__cause__
+                if self.protocol not in _HTTP or cause is None or _is_missing(cause):
+                    raise FileNotFoundError(f"{self} does not exist") from None
+                failure = cause
+            except Exception as error:  # each store has exception types of its own
+                failure = error
+            wait = next(waits, None)
+            if wait is None or _is_refusal(failure):
+                raise self._failure(verb, failure) from None
+            time.sleep(wait)
+
+    def _failure(self, verb: str, error: BaseException) -> UserError:
+        reason = redact(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+        remedy = "the path, its permissions and the disk" if self.is_local else "the address and credentials"
+        return UserError(f"cannot {verb} {self}: {reason}. Check {remedy}.")
+
+
+def _is_missing(error: BaseException) -> bool:
+    return isinstance(error, FileNotFoundError) or getattr(error, "status", None) == 404
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Whether asking again would get the same answer."""
+    return (
+        isinstance(error, PermissionError)
+        or getattr(error, "status", None) in (400, 401, 403, 416)
+        or type(error).__name__ == "NoCredentialsError"
+    )
+
+
+@cache
+def _file_system(protocol: str, root: str, user: str, process: int) -> Any:
+    """One client for each store and process, since connections do not survive a fork."""
+    import fsspec
+
+    options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
+    if protocol in _S3:
+        # Otherwise botocore asks a link-local address for credentials, which nobody gave us.
+        os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+        key, _, secret = user.partition(":")
+        options |= {"key": unquote(key), "secret": unquote(secret)} if user else {}
+    elif protocol in _HTTP:
+        import aiohttp
+
+        timeout = aiohttp.ClientTimeout(sock_connect=_TIMEOUT, sock_read=_TIMEOUT)
+        options |= {"encoded": True, "client_kwargs": {"timeout": timeout}}
+    try:
+        return fsspec.url_to_fs(root, **options)[0]
+    except (ImportError, ValueError) as error:
+        raise UserError(f"cannot open {redact(root)}: {redact(str(error))}.") from None
