@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageOps
 from sharding.errors import UserError
 
 MAX_PIXELS = 80_000_000  # below the size at which Pillow starts to warn
+MAX_FILE_BYTES = 512 << 20
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff"}
 )

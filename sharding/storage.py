@@ -22,8 +22,8 @@ _TIMEOUT = 60  # seconds for which a connection may stay silent
 _HTTP = ("http", "https")
 _S3 = ("s3", "s3a")
 _URL = re.compile(r"([A-Za-z][\w+.-]*)://(?:([^/?]*)@)?([^/?]*)([^?]*)(?:\?(.*))?", re.DOTALL)
-# A password may hold a slash, so after "user:" all up to the last "@" counts as secret.
-_USER = re.compile(r"(?<=://)(?:[^/@:\s]*:(?!\d+/)[^?\s]*@|[^/?\s]*@)")
+# Passwords hold slashes, so after "user:" all up to the last "@" counts as secret, unless it is a port.
+_USER = re.compile(r"(?<=s3://)[^/@:\s]*:\S*@|(?<=://)(?:[^/@:\s]*:(?!\d+/)[^?\s]*@|[^/?\s]*@)")
 _QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*")
 
 T = TypeVar("T")

@@ -1,0 +1,173 @@
+"""Hiding labels from a seed, by four protocols. The work follows the labels kept, never samples x classes."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from sharding.dataset import Dataset
+from sharding.errors import UserError
+from sharding.labels import LabelTable, Rows
+from sharding.output import claim, publish_derived
+from sharding.summary import Summary
+
+_BLOCK_ENTRIES = 1 << 22
+MAX_KEPT = 2_000_000_000  # 8 GB of class numbers
+
+Masked = tuple[Rows, Rows]  # positives, negatives
+
+
+def mask(
+    source: str | Path,
+    out: str | Path,
+    protocol: str,
+    keep: float | None = None,
+    per_class: int | None = None,
+    seed: int = 0,
+) -> Summary:
+    """Write a data set with the images of `source` and a part of its labels."""
+    dataset = Dataset.open(source)
+    with claim(out) as folder:
+        labels = mask_labels(dataset.labels, protocol, keep, per_class, seed)
+        summary = Summary()
+        summary.drop(sum(dataset.labels.totals()) - sum(labels.totals()), "hidden by the mask")
+        return publish_derived(folder, dataset, labels, dataset.classes, summary)
+
+
+def mask_labels(
+    labels: LabelTable, protocol: str, keep: float | None = None, per_class: int | None = None, seed: int = 0
+) -> LabelTable:
+    """On a partly labelled table, negatives are drawn from the verified ones only."""
+    if protocol not in _PROTOCOLS:
+        raise UserError(f"unknown protocol {protocol!r}. Use one of {', '.join(_PROTOCOLS)}.")
+    apply, needs = _PROTOCOLS[protocol]
+    given = {"--keep": keep, "--per-class": per_class}
+    for flag, value in given.items():
+        if (value is None) == (flag == needs):
+            raise UserError(
+                f"the {protocol} protocol {'needs' if flag == needs else 'does not take'} {flag}."
+            )
+    if keep is not None and not 0 < keep <= 1:
+        raise UserError(f"--keep is {keep}. Give a share above 0 and up to 1, such as 0.1 for 10%.")
+    if per_class is not None and per_class < 1:
+        raise UserError(f"--per-class is {per_class}. Give 1 or more.")
+    amounts = [given[needs]] if needs else []
+    return LabelTable(*apply(labels, np.random.default_rng(seed), *amounts), labels.num_classes)
+
+
+def _paper(labels: LabelTable, rng: np.random.Generator, keep: float) -> Masked:
+    positives = _thin(labels.positives, keep, rng)
+    wanted = np.rint(np.diff(positives.offsets) * rng.uniform(1, 1.5, len(labels))).astype(np.int64)
+    return positives, _draw_negatives(labels, wanted, rng)
+
+
+def _random(labels: LabelTable, rng: np.random.Generator, keep: float) -> Masked:
+    wanted = rng.binomial(_negatives_per_row(labels), keep)
+    return _thin(labels.positives, keep, rng), _draw_negatives(labels, wanted, rng)
+
+
+def _per_class(labels: LabelTable, rng: np.random.Generator, count: int) -> Masked:
+    by_class = LabelTable(
+        _transpose(labels.positives, labels.num_classes),
+        _transpose(labels.negatives, labels.num_classes),
+        len(labels),
+        labels.exhaustive,
+    )
+    wanted = np.full(labels.num_classes, min(count, len(labels)))
+    positives, negatives = _draw(by_class.positives, wanted, rng), _draw_negatives(by_class, wanted, rng)
+    return _transpose(positives, len(labels)), _transpose(negatives, len(labels))
+
+
+def _single_positive(labels: LabelTable, rng: np.random.Generator) -> Masked:
+    return _draw(labels.positives, np.ones(len(labels), np.int64), rng), Rows.empty(len(labels))
+
+
+_PROTOCOLS: dict[str, tuple[Callable[..., Masked], str | None]] = {
+    "paper": (_paper, "--keep"),
+    "random": (_random, "--keep"),
+    "per-class": (_per_class, "--per-class"),
+    "single-positive": (_single_positive, None),
+}
+
+
+def _thin(rows: Rows, keep: float, rng: np.random.Generator) -> Rows:
+    return _draw(rows, rng.binomial(np.diff(rows.offsets), keep), rng)
+
+
+def _negatives_per_row(labels: LabelTable) -> np.ndarray:
+    if labels.exhaustive:
+        return labels.num_classes - np.diff(labels.positives.offsets)
+    return np.diff(labels.negatives.offsets)
+
+
+def _draw(rows: Rows, wanted: np.ndarray, rng: np.random.Generator) -> Rows:
+    """Up to `wanted[i]` entries of each row, uniformly."""
+
+    def classes(ids: np.ndarray, row: np.ndarray, nth: np.ndarray) -> np.ndarray:
+        return rows.classes[rows.offsets[ids][row] + nth]
+
+    return _draw_blocks(np.diff(rows.offsets), wanted, rng, classes)
+
+
+def _draw_negatives(labels: LabelTable, wanted: np.ndarray, rng: np.random.Generator) -> Rows:
+    if not labels.exhaustive:
+        return _draw(labels.negatives, wanted, rng)
+
+    def classes(ids: np.ndarray, row: np.ndarray, nth: np.ndarray) -> np.ndarray:
+        # The nth absent class is n plus the number of positives with at most n absent classes before them.
+        owner, present = labels.positives.gather(ids)
+        first = labels.positives.offsets[ids] - labels.positives.offsets[ids[0]]
+        absent_before = present - (np.arange(len(owner)) - first[owner])
+        width = labels.num_classes + 1
+        return (
+            nth + np.searchsorted(owner * width + absent_before, row * width + nth, side="right") - first[row]
+        )
+
+    return _draw_blocks(_negatives_per_row(labels), wanted, rng, classes)
+
+
+def _draw_blocks(
+    available: np.ndarray,
+    wanted: np.ndarray,
+    rng: np.random.Generator,
+    classes: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray],
+) -> Rows:
+    wanted = np.minimum(wanted, available)
+    if wanted.sum() > MAX_KEPT:
+        raise UserError(
+            f"this mask keeps {wanted.sum():,} labels, past the limit of {MAX_KEPT:,}. Keep fewer."
+        )
+    drawn = Rows.from_lengths(wanted, np.empty(wanted.sum(), np.int32))
+    cuts = np.flatnonzero(np.diff(drawn.offsets[:-1] // _BLOCK_ENTRIES)) + 1
+    for ids in np.split(np.arange(len(wanted)), cuts):
+        row, nth = _distinct(available[ids], wanted[ids], rng)
+        drawn.classes[drawn.offsets[ids[0]] : drawn.offsets[ids[-1] + 1]] = classes(ids, row, nth)
+    return drawn
+
+
+def _distinct(
+    available: np.ndarray, wanted: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sorted (row, n): for each row, `wanted` distinct numbers below `available`."""
+    # Redrawing repeats ends quickly only while most draws are new, so a crowded row draws what to leave out.
+    crowded = 2 * wanted > available
+    short = np.where(crowded, available - wanted, wanted)
+    width = int(available.max()) + 1
+    keys = np.zeros(0, np.int64)
+    while short.any():
+        row = np.repeat(np.arange(len(short)), short)
+        keys = np.concatenate([keys, np.sort(row * width + rng.integers(available[row]))])
+        keys.sort(kind="stable")
+        repeated = np.diff(keys, prepend=-1) == 0
+        short = np.bincount(keys[repeated] // width, minlength=len(short))
+        keys = keys[~repeated]
+    sizes = np.where(crowded, available, 0)
+    everything = np.repeat(np.arange(len(sizes)) * width - (np.cumsum(sizes) - sizes), sizes) + np.arange(
+        sizes.sum()
+    )
+    return np.divmod(np.setxor1d(keys, everything, assume_unique=True), width)
+
+
+def _transpose(rows: Rows, width: int) -> Rows:
+    owner = np.repeat(np.arange(len(rows), dtype=np.int32), np.diff(rows.offsets))
+    return Rows.from_lengths(rows.counts(width), owner[np.argsort(rows.classes, kind="stable")])
