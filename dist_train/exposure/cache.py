@@ -1,0 +1,81 @@
+"""Folders of results, named by a fingerprint of all that the results depend on."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from dist_train.world import World
+from sharding.atomic import PARTIAL, atomic
+from sharding.errors import UserError
+
+VERSION = 1
+"""Part of every fingerprint. Raise it when the same inputs come to give other results."""
+
+
+def root(setting: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "softexposure"
+    return Path(setting or os.environ.get("SOFTEXPOSURE_CACHE") or default).expanduser().resolve()
+
+
+def folder(parent: Path, kind: str, world: World, **inputs: Any) -> Path:
+    """The folder in `parent` for the results of this kind that follow from `inputs`."""
+
+    def make() -> Path:
+        description = json.dumps({"version": VERSION, **inputs}, sort_keys=True, indent=1)
+        path = parent / f"{kind}-{hashlib.sha256(description.encode()).hexdigest()[:24]}"
+        if not (path / "inputs.json").exists():
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                with FileLock(path / "lock"), atomic(path / "inputs.json") as scratch:
+                    scratch.write_text(description)
+            except OSError as error:
+                raise UserError(
+                    f"Cannot write to {path}: {error.strerror}. Set exposure.cache_dir."
+                ) from None
+        return path
+
+    def check() -> None:
+        if not path.is_dir():
+            raise UserError(f"Rank {world.rank} cannot see {path}. Put exposure.cache_dir on shared storage.")
+
+    path = world.lead(make)
+    world.gather(check)
+    return path
+
+
+@contextmanager
+def filling(path: Path, world: World) -> Iterator[None]:
+    """Make other jobs wait while this one's ranks fill `path`."""
+    with ExitStack() as stack:
+
+        def acquire() -> None:
+            try:
+                stack.enter_context(FileLock(path / "lock", timeout=0))
+            except Timeout:
+                world.say(f"Waiting for another job that is filling {path}")
+                stack.enter_context(FileLock(path / "lock"))
+            for abandoned in path.glob(f".*{PARTIAL}"):
+                abandoned.unlink()
+
+        world.lead(acquire)
+        yield
+
+
+def save(path: Path, array: np.ndarray) -> None:
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        np.save(file, array, allow_pickle=False)
+
+
+def load(path: Path, mode: Any = "r") -> np.ndarray:
+    """The array, memory-mapped."""
+    try:
+        return np.load(path, mmap_mode=mode, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Delete {path.parent} to have it made again.") from None

@@ -1,0 +1,101 @@
+"""The nearest images to an image, from one slice of the embeddings or from all of them."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+
+from dist_train import hardware
+from dist_train.config import ExposureConfig
+from dist_train.exposure import search
+from dist_train.exposure.space import Space
+
+T = TypeVar("T")
+MISSING = -1
+RERANK_FLOATS = {"cpu": 1 << 20, "cuda": 1 << 27}
+
+
+class Neighbours(NamedTuple):
+    ids: np.ndarray
+    """[B, k] int32, nearest first, the lower id first among equals. `MISSING` where the images run out."""
+    similarities: np.ndarray
+    """[B, k] float32 cosines, and -inf where the id is `MISSING`."""
+
+
+class Index(Protocol):
+    def submit(self, ids: np.ndarray, embeddings: np.ndarray) -> Callable[[], Neighbours]:
+        """Start a lookup for the images `ids`. Call the result to wait for the answer."""
+
+
+def merge(candidates: Sequence[Neighbours], k: int) -> Neighbours:
+    """The nearest k of each row's candidates."""
+    rows = len(candidates[0].ids)
+    padding = Neighbours(np.full((rows, k), MISSING, np.int32), np.full((rows, k), -np.inf, np.float32))
+    ids, similarities = (np.concatenate(parts, 1) for parts in zip(*candidates, padding, strict=True))
+    ids = np.where(np.isfinite(similarities), ids, MISSING).astype(np.int32)
+    nearest = np.lexsort((ids, -similarities))[:, :k]
+    return Neighbours(np.take_along_axis(ids, nearest, 1), np.take_along_axis(similarities, nearest, 1))
+
+
+class Slice:
+    """Exact search in `rows` of the embeddings.
+
+    The back end only proposes candidates. They are ranked by inner products that are computed pair by
+    pair, so an answer does not depend on the back end, the cut into slices or the other queries.
+    """
+
+    def __init__(self, folder: Path, rows: range, exposure: ExposureConfig, device: torch.device) -> None:
+        assert exposure.k and exposure.centre is not None
+        self.k, self.first = exposure.k, rows.start
+        self.space = Space(folder, exposure.centre, device)
+        self.vectors = torch.empty(len(rows), self.space.width, device=device)
+        for ids, vectors in self.space.blocks(rows):
+            self.vectors[ids[0] - rows.start : ids[-1] + 1 - rows.start] = vectors
+        self.search = search.create(exposure.search, self.vectors, exposure.faiss_scratch_mb)
+
+    def lookup(self, ids: np.ndarray, embeddings: np.ndarray) -> Neighbours:
+        """Neighbours of images, given with their [B, D] stored embeddings. None is its own neighbour."""
+        own = hardware.to_device(ids - self.first, self.space.device)
+        return self._nearest(self.space.unit(embeddings), own, 2 * self.k + 12)
+
+    def _nearest(self, queries: torch.Tensor, own: torch.Tensor, count: int) -> Neighbours:
+        limit = min(len(self.vectors), search.MAX_CANDIDATES)
+        scores, rows = self.search(queries, min(count, limit))
+        step = max(RERANK_FLOATS[rows.device.type] // (rows.shape[1] * self.space.width), 1)
+        pairs = zip(queries.split(step), rows.split(step), strict=True)
+        exact = torch.cat([self.vectors[some].mul_(query[:, None]).sum(2) for query, some in pairs])
+        exact.masked_fill_((rows < 0) | (rows == own[:, None]), -torch.inf)
+        found = merge([Neighbours((rows + self.first).cpu().numpy(), exact.cpu().numpy())], self.k)
+        # Where rounding or ties could have kept a nearer image from the candidates, ask for more.
+        doubtful = found.similarities[:, -1] <= scores[:, -1].cpu().numpy() + self.search.tolerance
+        if count < limit and doubtful.any():
+            found.ids[doubtful], found.similarities[doubtful] = self._nearest(
+                queries[doubtful], own[doubtful], 4 * count
+            )
+        return found
+
+
+class LocalIndex:
+    """The whole index in this process, searched in the background."""
+
+    def __init__(self, space: Space, exposure: ExposureConfig) -> None:
+        self.thread = ThreadPoolExecutor(1)
+        self.stream = torch.cuda.Stream(space.device) if space.device.type == "cuda" else None
+        self.whole = self._start(lambda: Slice(space.folder, range(len(space)), exposure, space.device))
+
+    def submit(self, ids: np.ndarray, embeddings: np.ndarray) -> Callable[[], Neighbours]:
+        return self._start(lambda: self.whole().lookup(ids, embeddings))
+
+    def close(self) -> None:
+        self.thread.shutdown(cancel_futures=True)
+
+    def _start(self, work: Callable[[], T]) -> Callable[[], T]:
+        def run() -> T:
+            with torch.cuda.stream(self.stream) if self.stream else nullcontext():
+                return work()
+
+        return self.thread.submit(run).result

@@ -1,0 +1,54 @@
+"""Stored embeddings, seen as the unit vectors that all similarities are measured between."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dist_train import hardware
+from dist_train.exposure import cache
+
+EMBEDDINGS = "embeddings.npy"
+MEAN = "mean.npy"
+BLOCK = 8192
+
+
+@dataclass(frozen=True)
+class Space:
+    folder: Path
+    centre: bool
+    device: torch.device
+
+    @cached_property
+    def stored(self) -> np.ndarray:
+        """[N, D] float16, memory-mapped."""
+        return cache.load(self.folder / EMBEDDINGS)
+
+    @cached_property
+    def _origin(self) -> torch.Tensor:
+        return hardware.to_device(cache.load(self.folder / MEAN) * self.centre, self.device)
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    @property
+    def width(self) -> int:
+        return self.stored.shape[1]
+
+    def vectors(self, ids: np.ndarray) -> torch.Tensor:
+        """[*ids.shape, D] float32."""
+        return self.unit(self.stored[ids])
+
+    def unit(self, embeddings: np.ndarray) -> torch.Tensor:
+        features = hardware.to_device(embeddings, self.device).float()
+        return torch.nn.functional.normalize(features - self._origin, dim=-1)
+
+    def blocks(self, rows: range | None = None) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+        """Ids and vectors of `rows`, or of all, a block at a time."""
+        rows = range(len(self)) if rows is None else rows
+        for start in range(rows.start, rows.stop, BLOCK):
+            ids = np.arange(start, min(start + BLOCK, rows.stop))
+            yield ids, self.vectors(ids)

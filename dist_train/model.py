@@ -1,0 +1,129 @@
+"""timm models that take uint8 images."""
+
+import difflib
+import itertools
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.models import group_parameters
+from torch import nn
+
+from dist_train import hardware
+from sharding.errors import UserError
+
+
+class Network(nn.Module):
+    """[B, 3, S, S] uint8 images to float32 logits, or to embeddings where it has no classes."""
+
+    scale: torch.Tensor
+    shift: torch.Tensor
+
+    def __init__(self, body: Any, precision: torch.dtype) -> None:
+        super().__init__()
+        self.body = body.to(memory_format=torch.channels_last)
+        self.precision = precision
+        self.frozen: list[nn.Module] = []
+        mean, std = (torch.tensor(body.pretrained_cfg[key]).view(1, -1, 1, 1) for key in ("mean", "std"))
+        self.register_buffer("scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("shift", -mean / std, persistent=False)
+        for head in self.heads():
+            if isinstance(head, nn.Linear):
+                head.__class__ = _Float32Linear
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        with hardware.autocast(images.device, self.precision):
+            return self.body(torch.addcmul(self.shift, images.float(), self.scale)).float()
+
+    def heads(self) -> list[nn.Module]:
+        """The classifier, of which distilled models have two."""
+        head = self.body.get_classifier()
+        return list(head) if isinstance(head, tuple) else [head]
+
+    @torch.no_grad()
+    def start_at(self, logits: torch.Tensor) -> None:
+        """Make the classifier answer [C] `logits` for every image."""
+        for head in self.heads():
+            last = [layer for layer in head.modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
+            last.weight.zero_()
+            if last.bias is not None:
+                last.bias.copy_(logits)
+
+    def freeze(self, stages: int) -> None:
+        """Fix the weights and BatchNorm statistics of the first `stages` stages; the classifier learns."""
+        if not stages:
+            return
+        groups = group_parameters(self.body, self.body.group_matcher(coarse=True), values=True)
+        for parameter in itertools.chain(*(groups[number] for number in sorted(groups)[:stages])):
+            parameter.requires_grad_(False)
+        for head in self.heads():
+            head.requires_grad_(True)
+        for module in self.body.modules():
+            own = list(module.parameters(recurse=False))
+            if own and not any(parameter.requires_grad for parameter in own) and not list(module.children()):
+                self.frozen.append(module)
+        self.train(self.training)
+
+    def train(self, mode: bool = True) -> "Network":
+        super().train(mode)
+        for module in self.frozen:
+            module.eval()
+        return self
+
+
+class _Float32Linear(nn.Linear):
+    """bfloat16 logits take so few values that their ties would cost average precision."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.float())
+
+
+def create(
+    name: str,
+    classes: int,
+    image_size: int,
+    precision: torch.dtype,
+    *,
+    pretrained: bool,
+    weights: str | None = None,
+) -> Network:
+    """A timm model with a new classifier, or with none if `classes` is 0."""
+    options: dict[str, Any] = {}
+    if weights:
+        if not Path(weights).is_file():
+            raise UserError(f"The weights file {weights} does not exist. Correct the path.")
+        options["pretrained_cfg_overlay"] = {"file": weights}
+    known = check_name(name)
+    if known and known.fixed_input_size:
+        options["img_size"] = image_size
+    load = pretrained or bool(weights)
+    try:
+        body = timm.create_model(name, pretrained=load, num_classes=classes, **options)
+    except Exception as error:  # The hub, the file readers and torch each raise their own kinds.
+        cause = " ".join(str(error).split())[:200]
+        remedy = (
+            f"Check that {weights} holds weights of that model."
+            if weights
+            else "Pretrained weights need huggingface.co once, or a local file in model.weights and "
+            "exposure.weights."
+        )
+        raise UserError(f"Cannot build the model {name}: {cause}\n{remedy}") from None
+    return Network(body, precision)
+
+
+def check_name(name: str) -> Any:
+    """timm's description of a model's weights, or None for a name such as `hf-hub:owner/model`."""
+    if ":" in name:
+        return None
+    if not timm.is_model(name) or ("." in name and name not in timm.list_pretrained()):
+        close = difflib.get_close_matches(name, timm.list_pretrained() + timm.list_models(), 3, 0.4)
+        remedy = f"Did you mean {' or '.join(close)}?" if close else "timm.list_pretrained() lists them."
+        raise UserError(f"timm has no model {name}. {remedy}")
+    return timm.get_pretrained_cfg(name)
+
+
+def inference_batch(device: torch.device) -> int:
+    """A CPU is fastest while a batch's activations stay in its cache."""
+    return 128 if device.type == "cuda" else 16

@@ -1,0 +1,42 @@
+"""AdamW, its parameter groups and its schedule."""
+
+import math
+from collections import defaultdict
+
+import torch
+
+from dist_train.config import TrainConfig
+from dist_train.model import Network
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def create(network: Network, train: TrainConfig) -> torch.optim.AdamW:
+    heads = {parameter for head in network.heads() for parameter in head.parameters()}
+    undecayed = getattr(network.body, "no_weight_decay", set)()
+    groups = defaultdict(list)
+    for name, parameter in network.body.named_parameters():
+        if parameter.requires_grad:
+            decay = train.weight_decay if parameter.ndim > 1 and name not in undecayed else 0.0
+            groups[train.head_multiplier if parameter in heads else 1.0, decay].append(parameter)
+    return torch.optim.AdamW(
+        [
+            {"params": parameters, "multiplier": multiplier, "weight_decay": decay}
+            for (multiplier, decay), parameters in groups.items()
+        ],
+        fused=True,
+    )
+
+
+def set_rate(optimiser: torch.optim.Optimizer, learning_rate: float) -> None:
+    for group in optimiser.param_groups:
+        group["lr"] = learning_rate * group["multiplier"]
+
+
+def rate_at(step: int, steps: int, train: TrainConfig) -> float:
+    """A straight rise to the peak, then half a cosine down to zero."""
+    assert train.learning_rate
+    progress = (step + 0.5) / steps
+    if progress < train.warmup:
+        return train.learning_rate * progress / train.warmup
+    return train.learning_rate * (1 + math.cos(math.pi * (progress - train.warmup) / (1 - train.warmup))) / 2

@@ -1,0 +1,75 @@
+"""Commands that train."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer()
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG] [KEY=VALUE]...",
+        help="A YAML file or a recipe's name, then settings. `softexposure keys` lists them.",
+        show_default=False,
+    ),
+]
+Ranks = Annotated[
+    int | None,
+    typer.Option(min=1, max=256, help="Ranks to start here. Default: one a GPU, or one on the CPU."),
+]
+
+
+@app.command()
+def train(settings: Settings = None, ranks: Ranks = None) -> None:
+    """Train a model: data.train=DATASET data.val=DATASET run.dir=FOLDER. The same command resumes."""
+    _run("train", settings or [], ranks)
+
+
+@app.command()
+def index(settings: Settings = None, ranks: Ranks = None) -> None:
+    """Compute the embeddings and neighbours that `train` needs with the same settings, ahead of time."""
+    _run("index", settings or [], ranks)
+
+
+@app.command()
+def keys() -> None:
+    """List the settings, their defaults and the recipes."""
+    from dist_train.arguments import recipes
+    from dist_train.config import Config
+
+    for name, section in Config():
+        for key, field in type(section).model_fields.items():
+            default = "" if field.default is None else f"={field.default}"
+            print(f"{name}.{key}{default}\n    {' '.join((field.description or '').split())}")
+    print(f"\nRecipes: {', '.join(recipes())}")
+
+
+@app.command()
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(help="Keep the images, data sets and runs in this new folder.")
+    ] = None,
+) -> None:
+    """Draw images, hide most of their labels, and train with and without soft exposure."""
+    from launcher.demo import run_demo
+
+    run_demo(out)
+
+
+def _run(job: str, settings: list[str], ranks: int | None) -> None:
+    from dist_train.arguments import parse
+
+    config = parse(settings)
+    if "WORLD_SIZE" not in os.environ:
+        import torch
+
+        ranks = ranks or (0 if config.engine.device == "cpu" else torch.cuda.device_count())
+        if ranks > 1:
+            from launcher.local import run_ranks
+
+            raise typer.Exit(run_ranks([job, *settings], ranks))
+    from dist_train import jobs
+
+    getattr(jobs, job)(config)

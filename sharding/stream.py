@@ -1,0 +1,170 @@
+"""Batches of decoded images: shuffled and augmented for training, or as they lie for inference."""
+
+import math
+import signal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from sharding.dataset import Dataset
+from sharding.errors import UserError
+from sharding.images import decode
+from sharding.order import Draw, Order, share, uniform
+
+T = TypeVar("T")
+U = TypeVar("U")
+Crop = tuple[float, float, float, float]
+MAX_ASPECT = 4 / 3
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: np.ndarray
+    """[B] sample ids."""
+    real: np.ndarray
+    """[B]. False for the repeats that fill up an epoch's last batch."""
+    images: torch.Tensor
+    """[B, 3, size, size] uint8, channels-last, on the loader's device."""
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    min_area: float
+    flip: bool
+
+    def draw(self, seed: int, epoch: int, ids: np.ndarray) -> list[tuple[Crop, bool]]:
+        """Each sample's crop, as fractions of the image, and whether it is mirrored."""
+        area, aspect, left, top, flip = uniform(seed, Draw.AUGMENTATION, epoch, ids, np.arange(5)[:, None])
+        area = self.min_area + area * (1 - self.min_area)
+        aspect = np.clip(np.exp((2 * aspect - 1) * math.log(MAX_ASPECT)), area, 1 / area)
+        width, height = np.sqrt(area * aspect).clip(max=1), np.sqrt(area / aspect).clip(max=1)
+        left, top = left * (1 - width), top * (1 - height)
+        crops = np.stack([left, top, left + width, top + height], 1).clip(0, 1).tolist()
+        return list(zip(map(tuple, crops), ((flip < 0.5) & self.flip).tolist(), strict=True))
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Reads and decodes in `workers` processes, or with none in this process's compute threads."""
+
+    dataset: Dataset
+    size: int
+    device: torch.device
+    workers: int = 0
+
+    def train(self, order: Order, steps: range, lanes: range, augmentation: Augmentation) -> Iterator[Batch]:
+        """What `lanes` hold during `steps`. Each worker decodes its share of the lanes of every batch."""
+        workers = min(self.workers, len(lanes))
+        pieces = self._load(partial(self._lanes, order, steps, lanes, augmentation), workers)
+        for parts in zip(*[pieces] * max(workers, 1), strict=True):
+            yield Batch(
+                np.concatenate([part.ids for part in parts]),
+                np.concatenate([part.real for part in parts]),
+                torch.cat([part.images for part in parts]) if workers > 1 else parts[0].images,
+            )
+
+    def scan(self, batches: Sequence[range]) -> Iterator[Batch]:
+        """Whole images, without augmentation, in the given batches."""
+        return self._load(partial(self._ranges, batches), min(self.workers, len(batches)))
+
+    def _lanes(
+        self, order: Order, steps: range, lanes: range, augmentation: Augmentation, part: int, parts: int
+    ) -> Iterator["_Piece"]:
+        rounds = order.rounds(steps, share(lanes, part, parts))
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            for round_, encoded in _read_ahead(lambda round_: self._read(round_.ids), rounds):
+                for ids, real in zip(round_.ids, round_.real, strict=True):
+                    views = augmentation.draw(order.seed, round_.epoch, ids)
+                    yield ids, real, self._decode(threads, ids, encoded, views)
+
+    def _ranges(self, batches: Sequence[range], part: int, parts: int) -> Iterator["_Piece"]:
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            for ids, encoded in _read_ahead(self._read, map(np.array, batches[part::parts])):
+                views = [(None, False)] * len(ids)
+                yield ids, np.ones(len(ids), bool), self._decode(threads, ids, encoded, views)
+
+    def _read(self, ids: np.ndarray) -> dict[int, bytes]:
+        ids = np.unique(ids)
+        return dict(zip(ids.tolist(), self.dataset.read(ids), strict=True))
+
+    def _decode(
+        self,
+        threads: ThreadPoolExecutor,
+        ids: np.ndarray,
+        encoded: dict[int, bytes],
+        views: Sequence[tuple[Crop | None, bool]],
+    ) -> torch.Tensor:
+        images = np.empty((len(ids), self.size, self.size, 3), np.uint8)
+
+        def fill(slots: range) -> None:
+            for slot in slots:
+                try:
+                    images[slot] = decode(encoded[ids[slot]], self.size, *views[slot])
+                except UserError as error:
+                    name = self.dataset.names(ids[slot : slot + 1])[0]
+                    raise UserError(f"{name} in {self.dataset.location}: {error}") from None
+
+        count = torch.get_num_threads()
+        list(threads.map(fill, [share(range(len(ids)), part, count) for part in range(count)]))
+        return torch.from_numpy(images)
+
+    def _load(self, produce: Callable[[int, int], Iterator["_Piece"]], workers: int) -> Iterator[Batch]:
+        loader = DataLoader(
+            _Pieces(produce),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            prefetch_factor=4 if workers else None,
+            pin_memory=self.device.type == "cuda",
+            worker_init_fn=_leave_signals_to_the_rank,
+            generator=torch.Generator(),
+        )
+        for piece in loader:
+            if isinstance(piece, UserError):
+                raise piece
+            ids, real, images = piece
+            yield Batch(ids, real, images.to(self.device, non_blocking=True).permute(0, 3, 1, 2))
+
+
+_Piece = tuple[np.ndarray, np.ndarray, torch.Tensor]
+
+
+class _Pieces(IterableDataset):
+    def __init__(self, produce: Callable[[int, int], Iterator[_Piece]]) -> None:
+        self.produce = produce
+
+    def __iter__(self) -> Iterator[_Piece | UserError]:
+        worker = get_worker_info()
+        try:
+            yield from self.produce(worker.id, worker.num_workers) if worker else self.produce(0, 1)
+        except UserError as error:
+            yield error  # Raised here, it would reach the rank with a traceback in its message.
+
+
+def _unchanged(piece: T) -> T:
+    return piece
+
+
+def _leave_signals_to_the_rank(_worker: int) -> None:
+    """A signal to the whole process group must leave the rank its batches, so that it can save."""
+    for number in (signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _read_ahead(read: Callable[[T], U], items: Iterable[T]) -> Iterator[tuple[T, U]]:
+    """Each item with what `read` gives for it, while the next is being read."""
+    with ThreadPoolExecutor(1) as thread:
+        current = None
+        for item in items:
+            following = item, thread.submit(read, item)
+            if current:
+                yield current[0], current[1].result()
+            current = following
+        if current:
+            yield current[0], current[1].result()
