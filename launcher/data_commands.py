@@ -1,6 +1,7 @@
 """Commands that make and describe data sets."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -47,3 +48,18 @@ def mask(
     from sharding import masks
 
     print(masks.mask(dataset, out, protocol, keep, per_class, seed))
+
+
+@app.command()
+def relabel(
+    dataset: flags.Source,
+    labels: flags.Labels,
+    out: flags.Out,
+    classes: Annotated[Path | None, typer.Option(metavar="FILE", help="Classes to add, one a line.")] = None,
+    minus_one: flags.MinusOneMeans = None,
+    skip_missing: flags.SkipMissing = False,
+) -> None:
+    """Add or correct labels. The new data set shares the images of the old one."""
+    from sharding.relabel import relabel
+
+    print(relabel(dataset, labels, out, classes, minus_one, skip_missing))

@@ -1,12 +1,12 @@
 """A data set's tables as .npy files, memory-mapped even when the data set is remote."""
 
-import os
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
 from sharding.atomic import atomic
+from sharding.cache import cache_root
 from sharding.errors import UserError
 from sharding.manifest import Table, checksum
 from sharding.storage import Location
@@ -46,8 +46,7 @@ def load(folder: Location, table: Table, cache_dir: str | None, verify: bool = F
 def _download(file: Location, table: Table, cache_dir: str | None) -> Path:
     if not table.sha256.isalnum():  # it becomes a file name
         raise ValueError(table.sha256)
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "softexposure"
-    path = Path(cache_dir or user_cache).expanduser() / "tables" / f"{table.sha256}.npy"
+    path = cache_root(cache_dir) / "tables" / f"{table.sha256}.npy"
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):  # the ranks of a node download it once
         if not path.exists() or checksum(path) != table.sha256:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from sharding import arrays
+from sharding.cache import ImageCache, cache_root
 from sharding.errors import UserError
 from sharding.labels import LabelTable, Rows
 from sharding.manifest import Manifest, Shard
@@ -35,6 +36,9 @@ class Dataset:
         self._shards = self.manifest.images.shards
         self._shard_ends = np.cumsum([shard.images for shard in self._shards])
         self._is_remote = any(not (folder / shard.path).is_local for shard in self._shards)
+        self._cache = None
+        if cache_dir and self._is_remote:
+            self._cache = ImageCache(cache_root(cache_dir), self.images_fingerprint, int(cache_gb * 1e9))
         self._tables = self.manifest.images.tables | self.manifest.labels.tables
         self._arrays = {name: arrays.load(folder, table, cache_dir) for name, table in self._tables.items()}
         self.labels = LabelTable(
@@ -106,26 +110,60 @@ class Dataset:
         return np.split(ids, np.flatnonzero(cuts) + 1)
 
     def _read_run(self, ids: np.ndarray) -> list[bytes]:
-        shard = self._shards[int(np.searchsorted(self._shard_ends, ids[0], side="right"))]
-        file = self.folder / shard.path
-        starts, sizes, crcs = (self._arrays[name][ids].tolist() for name in ("offsets", "sizes", "crcs"))
-        try:
-            data = file.read_range(starts[0], starts[-1] + sizes[-1])
-        except (FileNotFoundError, UserError):
-            self._check_size(shard)  # the plainer message, if that is the cause
-            raise
-        images = [data[at - starts[0] : at - starts[0] + n] for at, n in zip(starts, sizes, strict=True)]
-        for sample, image, crc in zip(ids, images, crcs, strict=True):
-            if zlib.crc32(image) != crc:
-                name = self.names(np.array([sample]))[0]
-                raise UserError(f"shard {file} has changed: {name} fails its checksum. {_RESTORE}")
+        shard = self._shard_of(ids[0])
+        if self._cache is None:
+            return self._fetch(shard, ids)
+        images = self._split(ids, self._cache.read(shard, *self._span(ids)))
+        absent = ids[~self._intact(ids, images)]
+        for run in self._runs(absent):
+            first = run[0] - ids[0]
+            images[first : first + len(run)] = self._fetch(shard, run)
         return images
+
+    def _fetch(self, shard: Shard, ids: np.ndarray) -> list[bytes]:
+        file = self.folder / shard.path
+        start, stop = self._span(ids)
+        try:
+            data = file.read_range(start, stop)
+        except FileNotFoundError:
+            raise _missing(file) from None
+        except UserError:
+            if file.is_local:  # a store that has just failed for good would only be waited for again
+                self._check_size(shard)
+            raise
+        images = self._split(ids, data)
+        if len(changed := ids[~self._intact(ids, images)]):
+            raise UserError(
+                f"shard {file} has changed: {self.names(changed)[0]} fails its checksum. {_RESTORE}"
+            )
+        if self._cache:
+            self._cache.write(shard, start, data)
+        return images
+
+    def _shard_of(self, sample: int) -> Shard:
+        return self._shards[int(np.searchsorted(self._shard_ends, sample, side="right"))]
+
+    def _span(self, ids: np.ndarray) -> tuple[int, int]:
+        offsets = self._arrays["offsets"]
+        return int(offsets[ids[0]]), int(offsets[ids[-1]] + self._arrays["sizes"][ids[-1]])
+
+    def _split(self, ids: np.ndarray, data: bytes) -> list[bytes]:
+        starts = self._arrays["offsets"][ids] - self._arrays["offsets"][ids[0]]
+        stops = starts + self._arrays["sizes"][ids]
+        return [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+    def _intact(self, ids: np.ndarray, images: list[bytes]) -> np.ndarray:
+        return np.array([zlib.crc32(image) for image in images]) == self._arrays["crcs"][ids]
 
     def _check_size(self, shard: Shard) -> None:
         file = self.folder / shard.path
         try:
             size = file.size()
         except FileNotFoundError:
-            raise UserError(f"shard {file} is missing. {_RESTORE}") from None
+            raise _missing(file) from None
         if size != shard.bytes:
             raise UserError(f"shard {file} has {size:,} bytes and should have {shard.bytes:,}. {_RESTORE}")
+
+
+def _missing(shard: Location) -> UserError:
+    return UserError(f"shard {shard} is missing. {_RESTORE}")

@@ -20,6 +20,7 @@ SUFFIXES = frozenset(
 )
 # Pillow knows more formats, but hands some of them (PostScript) to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+_START_OF_SCAN = 0xDA
 
 Crop = tuple[float, float, float, float]
 
@@ -55,11 +56,28 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
 def decode(data: bytes, size: int, crop: Crop | None = None, flip: bool = False) -> np.ndarray:
     """uint8 [size, size, 3]: `crop` (left, top, right, bottom, as fractions) of the upright image."""
     left, top, right, bottom = crop or (0.0, 0.0, 1.0, 1.0)
-    image = Image.fromarray(_upright(data, size / (right - left), size / (bottom - top)))
-    width, height = image.size
-    box = (left * width, top * height, min(right, 1) * width, min(bottom, 1) * height)
-    pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
-    return np.array(pixels[:, ::-1] if flip else pixels, order="C")
+    pixels = _upright(data, size / (right - left), size / (bottom - top))
+    height, width, _ = pixels.shape
+    return _resize(pixels[_span(top, bottom, height), _span(left, right, width)], size, flip)
+
+
+def check_file_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise UserError(f"the file is past the limit of {MAX_FILE_BYTES >> 20} MiB")
+
+
+def _span(start: float, stop: float, length: int) -> slice:
+    first = min(round(start * length), length - 1)
+    return slice(first, max(round(stop * length), first + 1))
+
+
+def _resize(pixels: np.ndarray, size: int, flip: bool) -> np.ndarray:
+    import torch  # here, so that sharding starts without it
+
+    # On channels-last uint8, torch has a SIMD kernel that is several times as fast as Pillow's.
+    batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).unsqueeze(0).permute(0, 3, 1, 2)
+    batch = torch.nn.functional.interpolate(batch, (size, size), mode="bilinear", antialias=True)
+    return np.ascontiguousarray((batch.flip(3) if flip else batch).numpy()[0].transpose(1, 2, 0))
 
 
 def prepare(data: bytes, max_side: int | None = None, rotation: int = 0) -> bytes:
@@ -96,7 +114,7 @@ def _upright_jpeg(data: bytes, width: float, height: float) -> np.ndarray:
         raise ValueError(space)
     _check_pixels(columns, rows)
     orientation = 1
-    if b"Exif\0\0" in data:
+    if _has_exif(data):
         with _opened(data) as source:
             orientation = _orientation(source)
     if orientation > 4:
@@ -107,6 +125,16 @@ def _upright_jpeg(data: bytes, width: float, height: float) -> np.ndarray:
         data, min_width=math.ceil(columns / step), min_height=math.ceil(rows / step)
     )
     return _turn(pixels, orientation)
+
+
+def _has_exif(jpeg: bytes) -> bool:
+    """Hop over the segments before the pixels, which is far cheaper than opening the file with Pillow."""
+    at = 2
+    while at + 4 < len(jpeg) and jpeg[at + 1] != _START_OF_SCAN:
+        if jpeg[at] != 0xFF or jpeg[at + 1] == 0xFF or jpeg.startswith(b"Exif", at + 4):
+            return True  # or padding between segments, which Pillow can see past
+        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+    return False
 
 
 @contextmanager
@@ -132,7 +160,7 @@ def _check_pixels(width: int, height: int) -> None:
 
 def _orientation(image: Image.Image) -> int:
     value = image.getexif().get(ExifTags.Base.Orientation)
-    return value if value in range(1, 9) else 1
+    return int(value) if value and value in range(1, 9) else 1
 
 
 def _turn(pixels: np.ndarray, orientation: int) -> np.ndarray:

@@ -24,11 +24,6 @@ class Rows:
         return cls(offsets, classes.astype(np.int32, copy=False))
 
     @classmethod
-    def from_pairs(cls, row: np.ndarray, classes: np.ndarray, num_rows: int) -> Self:
-        """From distinct pairs that are sorted by row, then by class."""
-        return cls.from_lengths(np.bincount(row, minlength=num_rows), classes)
-
-    @classmethod
     def empty(cls, num_rows: int) -> Self:
         return cls(np.zeros(num_rows + 1, np.int64), np.zeros(0, np.int32))
 
@@ -53,6 +48,11 @@ class Rows:
             for start in range(0, len(ids), _BLOCK_ROWS)
         ]
         return self.from_lengths(self.lengths(ids), np.concatenate([np.zeros(0, np.int32), *blocks]))
+
+    def transpose(self, num_classes: int) -> Self:
+        """For each class, the rows that hold it."""
+        owner = np.repeat(np.arange(len(self), dtype=np.int32), np.diff(self.offsets))
+        return self.from_lengths(self.counts(num_classes), owner[np.argsort(self.classes, kind="stable")])
 
     def counts(self, num_classes: int) -> np.ndarray:
         """int64 [C]: how many rows hold each class."""
@@ -84,6 +84,11 @@ class LabelTable:
     def __len__(self) -> int:
         return len(self.positives)
 
+    @property
+    def stored(self) -> int:
+        """The number of labels that are written out, as opposed to implied by `exhaustive`."""
+        return len(self.positives.classes) + len(self.negatives.classes)
+
     def positive_counts(self) -> np.ndarray:
         """int64 [C]."""
         return self.positives.counts(self.num_classes)
@@ -113,3 +118,8 @@ class LabelTable:
         return LabelTable(
             self.positives.take(ids), self.negatives.take(ids), self.num_classes, self.exhaustive
         )
+
+    def transpose(self) -> "LabelTable":
+        """The same labels with a row a class and a column a sample."""
+        positives, negatives = (rows.transpose(self.num_classes) for rows in (self.positives, self.negatives))
+        return LabelTable(positives, negatives, len(self), self.exhaustive)

@@ -67,15 +67,10 @@ def _random(labels: LabelTable, rng: np.random.Generator, keep: float) -> Masked
 
 
 def _per_class(labels: LabelTable, rng: np.random.Generator, count: int) -> Masked:
-    by_class = LabelTable(
-        _transpose(labels.positives, labels.num_classes),
-        _transpose(labels.negatives, labels.num_classes),
-        len(labels),
-        labels.exhaustive,
-    )
+    by_class = labels.transpose()
     wanted = np.full(labels.num_classes, min(count, len(labels)))
     positives, negatives = _draw(by_class.positives, wanted, rng), _draw_negatives(by_class, wanted, rng)
-    return _transpose(positives, len(labels)), _transpose(negatives, len(labels))
+    return positives.transpose(len(labels)), negatives.transpose(len(labels))
 
 
 def _single_positive(labels: LabelTable, rng: np.random.Generator) -> Masked:
@@ -166,8 +161,3 @@ def _distinct(
         sizes.sum()
     )
     return np.divmod(np.setxor1d(keys, everything, assume_unique=True), width)
-
-
-def _transpose(rows: Rows, width: int) -> Rows:
-    owner = np.repeat(np.arange(len(rows), dtype=np.int32), np.diff(rows.offsets))
-    return Rows.from_lengths(rows.counts(width), owner[np.argsort(rows.classes, kind="stable")])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Flavour = Literal["coco", "coco-panoptic", "lvis"]
 MinusOne = Literal["absent", "unknown"]
 Protocol = Literal["paper", "random", "per-class", "single-positive"]
 

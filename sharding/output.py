@@ -29,7 +29,8 @@ def claim(out: str | Path) -> Iterator[Location]:
         raise UserError(
             f"cannot write to {folder}: HTTP is read-only. Give a folder or an s3:// URL as --out."
         )
-    found = _check_free(folder)
+    _check_free(folder)
+    existed = folder.is_local and Path(folder.path).exists()
     work = folder / UNFINISHED
     with _lock(work) if folder.is_local else nullcontext():
         try:
@@ -39,7 +40,7 @@ def claim(out: str | Path) -> Iterator[Location]:
             yield folder
         finally:
             with suppress(UserError, OSError):  # never hide the error that brought us here
-                _tidy(folder, existed=bool(found))
+                _tidy(folder, existed)
 
 
 def publish(
@@ -68,7 +69,7 @@ def publish_derived(
     return publish(folder, source.manifest.images.seen_from(source.folder, folder), labels, classes, summary)
 
 
-def _check_free(folder: Location) -> list[str]:
+def _check_free(folder: Location) -> None:
     if folder.is_local and Path(folder.path).is_file():
         raise UserError(f"{folder} is a file. Give a new or empty folder as --out.")
     found = folder.children()
@@ -78,7 +79,6 @@ def _check_free(folder: Location) -> list[str]:
         raise UserError(
             f"{folder} holds other files, such as {found[0]}. Give a new or empty folder as --out."
         )
-    return found
 
 
 @contextmanager
@@ -105,7 +105,7 @@ def _tidy(folder: Location, existed: bool) -> None:
     """Remove our mark, unless there is something to continue from."""
     parts = [name for name in folder.children() if name != UNFINISHED]
     if MANIFEST not in parts:
-        if any((folder / name).children() for name in parts):
+        if any(name != "shards" or (folder / name).children() for name in parts):
             return
         for name in parts:
             (folder / name).remove()

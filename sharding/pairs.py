@@ -31,9 +31,14 @@ def pack(
     return pair << _VERDICT_BITS | rank << 1 | present
 
 
-def unpack(labels: LabelTable, ids: np.ndarray, rank: int) -> list[np.ndarray]:
-    """The stored labels of samples `ids` as statements whose rows index into `ids`."""
-    return [pack(*labels.positives.gather(ids), True, rank), pack(*labels.negatives.gather(ids), False, rank)]
+def unpack(labels: LabelTable, rank: int) -> list[np.ndarray]:
+    """A table's stored labels as statements."""
+    statements = []
+    for ids in np.array_split(np.arange(len(labels)), 1 + labels.stored // _BLOCK):
+        for present, rows in (True, labels.positives), (False, labels.negatives):
+            row, cls = rows.gather(ids)
+            statements.append(pack(ids[row], cls, present, rank))
+    return statements
 
 
 def settle(parts: list[np.ndarray], num_rows: int, num_classes: int, exhaustive: bool = False) -> Settled:

@@ -190,6 +190,8 @@ class Location:
 
     def _failure(self, verb: str, error: BaseException) -> UserError:
         reason = redact(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+        if isinstance(error, EOFError) or getattr(error, "status", None) == 416 or "range" in reason:
+            return UserError(f"cannot {verb} {self}: it is shorter than it was. Restore it.")
         remedy = "the path, its permissions and the disk" if self.is_local else "the address and credentials"
         return UserError(f"cannot {verb} {self}: {reason}. Check {remedy}.")
 

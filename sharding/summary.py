@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-UNREADABLE = "unreadable.txt"
-
 
 @dataclass
 class Summary:

@@ -16,7 +16,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from sharding.errors import UserError
-from sharding.images import MAX_FILE_BYTES, prepare
+from sharding.images import check_file_size, prepare
 from sharding.index import ENTRY, digests
 from sharding.manifest import Shard
 from sharding.options import Options
@@ -94,8 +94,7 @@ def _load(plan: Plan, at: int) -> _Sample:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise UserError("not a regular file")
-        if status.st_size > MAX_FILE_BYTES:
-            raise UserError(f"the file is past the limit of {MAX_FILE_BYTES >> 20} MiB")
+        check_file_size(status.st_size)
         image = prepare(path.read_bytes(), plan.options.max_side, int(plan.rotations[at]))
     except (OSError, UserError) as error:
         if plan.options.skip_unreadable:

@@ -14,8 +14,10 @@ from sharding.labels import LabelTable
 from sharding.options import Options
 from sharding.output import claim, publish
 from sharding.storage import Location
-from sharding.summary import UNREADABLE, Summary
+from sharding.summary import Summary
 from sharding.tars import Plan, write_tars
+
+_UNREADABLE = "unreadable.txt"
 
 
 @dataclass
@@ -40,16 +42,12 @@ def write_dataset(
         plan = Plan(Path(images), [found.names[at] for at in order], rotations, options)
         written, resumed = write_tars(folder, plan)
 
-        skipped = [at for part in written for at in part.unreadable]
+        skipped = order[[at for part in written for at in part.unreadable]]
         if len(skipped) == len(order):
             raise UserError(f"none of the {len(order):,} images in {images} can be read. Check the files.")
         summary = found.summary
         summary.note(resumed, "shards taken over from an interrupted run")
-        report_unreadable(folder, [plan.names[at] for at in skipped], summary)
-        lost = found.labels.take(order[skipped])
-        summary.drop(len(lost.positives.classes) + len(lost.negatives.classes), "image unreadable")
-
-        order = np.delete(order, skipped)
+        order = order[drop_unreadable(folder, found.names, found.labels, skipped, summary)[order]]
         index = write_index(
             folder,
             [part.shard for part in written if part.shard.images],
@@ -59,12 +57,19 @@ def write_dataset(
         return publish(folder, index, found.labels.take(order), found.classes, summary)
 
 
-def report_unreadable(folder: Location, names: list[str], summary: Summary) -> None:
-    summary.unreadable = len(names)
-    if names:
-        with (folder / UNREADABLE).create() as scratch:
-            scratch.write_text("".join(f"{name}\n" for name in sorted(names)), encoding="utf-8")
-        summary.notes.append(f"the unreadable images are listed in {folder / UNREADABLE}")
+def drop_unreadable(
+    folder: Location, names: list[str], labels: LabelTable, unreadable: np.ndarray, summary: Summary
+) -> np.ndarray:
+    """Count and list the samples `unreadable`. Returns bool [len(names)]: which samples are left."""
+    summary.unreadable = len(unreadable)
+    summary.drop(labels.take(unreadable).stored, "image unreadable")
+    if len(unreadable):
+        with (folder / _UNREADABLE).create() as scratch:
+            scratch.write_text("".join(sorted(f"{names[at]}\n" for at in unreadable)), encoding="utf-8")
+        summary.notes.append(f"the unreadable images are listed in {folder / _UNREADABLE}")
+    kept = np.ones(len(names), bool)
+    kept[unreadable] = False
+    return kept
 
 
 def _mixed_order(names: list[str]) -> np.ndarray:

@@ -25,14 +25,7 @@ def shard_csv(
         names, rows, summary = list_images(images), read_rows(labels), Summary()
         vocabulary = read_classes(classes) if classes else classes_in(rows)
         table = tabulate(
-            rows,
-            names,
-            vocabulary,
-            summary,
-            within=str(images),
-            exhaustive=exhaustive,
-            minus_one=minus_one,
-            skip_missing=options.skip_missing,
+            rows, names, vocabulary, summary, str(images), exhaustive, minus_one, options.skip_missing
         )
         return Annotations(names, vocabulary, table, summary)
 

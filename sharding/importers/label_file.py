@@ -71,7 +71,6 @@ def tabulate(
     names: list[str],
     classes: list[Class],
     summary: Summary,
-    *,
     within: str,
     exhaustive: bool = False,
     minus_one: MinusOne | None = None,
