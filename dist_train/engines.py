@@ -41,7 +41,7 @@ class DdpEngine:
         self.parallel = None
         if world.size > 1:
             self.parallel = DistributedDataParallel(
-                network, broadcast_buffers=False, gradient_as_bucket_view=True
+                network, forward_sync_buffers=False, gradient_as_bucket_view=True
             )
 
     def accumulate(self, images: Tensor, loss: Callable[[Tensor], Tensor], last: bool) -> Tensor:

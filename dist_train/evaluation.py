@@ -54,7 +54,8 @@ class Evaluation:
         size, ids = model.inference_batch(self.world.device), range(len(self.dataset))
         # Batches are the same on any number of ranks, and so is the rounding within them.
         batches = [ids[start : start + size] for start in ids[::size]][self.world.rank :: self.world.size]
-        entries, images = [], 0
+        entries: list[tuple[np.ndarray, ...]] = []
+        images = 0
         for batch in self.loader.scan(batches):
             labels = self.dataset.labels.dense(batch.ids)
             row, label = np.nonzero(labels * (self.columns >= 0))

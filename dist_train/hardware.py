@@ -68,5 +68,5 @@ def tune(device: torch.device, local_ranks: int = 1) -> None:
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Copy from pinned memory, so that the host need not wait for the work queued on a GPU."""
-    tensor = torch.from_numpy(np.require(array, requirements="CW"))
+    tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -150,7 +150,7 @@ def _order(config: Config, dataset: Dataset, world: World) -> Order:
     batch_size = min(config.train.batch_size, max(len(dataset), 2 * world.size))
     if batch_size < world.size:
         raise UserError(
-            f"train.batch_size={batch_size} counts the images of all ranks, and there are {world.size} ranks. "
+            f"train.batch_size={batch_size} counts the images of all {world.size} ranks together. "
             "Raise it, or start fewer."
         )
     return Order(len(dataset), batch_size, config.train.seed, window_for(dataset.mean_image_bytes))

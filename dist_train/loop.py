@@ -66,7 +66,7 @@ class Loop:
                 loss = self._accumulate(step, batch, self.exposure.evidence(batch.ids, neighbours))
                 learning_rate = optimiser.rate_at(step, steps.stop, config.train)
                 updated = self.engine.step(learning_rate)
-                stop, overdue = votes()
+                stop, save = votes()
                 seconds = time.perf_counter() - began
 
                 row = {
@@ -85,7 +85,7 @@ class Loop:
                 if "map" in row:
                     self.log.flush()
                 every = config.checkpoint.every_steps
-                if stop or overdue or step + 1 == steps.stop or (every and (step + 1) % every == 0):
+                if stop or save or step + 1 == steps.stop or (every and (step + 1) % every == 0):
                     self._save(step + 1)
                     saved_at = time.monotonic()
                 if stop and step + 1 < steps.stop:

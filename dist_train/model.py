@@ -54,7 +54,7 @@ class Network(nn.Module):
         """Fix the weights and BatchNorm statistics of the first `stages` stages; the classifier learns."""
         if not stages:
             return
-        groups = group_parameters(self.body, self.body.group_matcher(coarse=True), values=True)
+        groups = group_parameters(self.body, self.body.group_matcher(coarse=True), return_values=True)
         for parameter in itertools.chain(*(groups[number] for number in sorted(groups)[:stages])):
             parameter.requires_grad_(False)
         for head in self.heads():

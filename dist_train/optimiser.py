@@ -13,7 +13,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def create(network: Network, train: TrainConfig) -> torch.optim.AdamW:
     heads = {parameter for head in network.heads() for parameter in head.parameters()}
-    undecayed = getattr(network.body, "no_weight_decay", set)()
+    undecayed: set[str] = getattr(network.body, "no_weight_decay", set)()
     groups = defaultdict(list)
     for name, parameter in network.body.named_parameters():
         if parameter.requires_grad:

@@ -1,7 +1,6 @@
 """The run folder: all that one training run stores."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -86,11 +85,11 @@ class Run:
 
     def add_timings(self, seconds: Mapping[str, float]) -> dict[str, float]:
         """Add to the seconds by stage of earlier starts."""
-        total = Counter(json.loads(self.timings.read_bytes()) if self.timings.exists() else {})
-        total.update(seconds)
-        rounded = {stage: round(value, 3) for stage, value in total.items()}
-        write_json(self.timings, rounded)
-        return rounded
+        total = json.loads(self.timings.read_bytes()) if self.timings.exists() else {}
+        for stage, value in seconds.items():
+            total[stage] = round(total.get(stage, 0) + value, 3)
+        write_json(self.timings, total)
+        return total
 
     def _is_empty(self) -> bool:
         return self.folder.is_dir() and all(

@@ -44,7 +44,8 @@ class StepLog:
         if self.skipped >= min(MAX_SKIPPED, self.steps):
             raise UserError(
                 f"The loss or its gradient has not been finite for {self.skipped} steps, up to step "
-                f"{rows[-1]['step']}; none of them changed a weight. Lower train.learning_rate, in a new run.dir."
+                f"{rows[-1]['step']}; none of them changed a weight. "
+                "Lower train.learning_rate, in a new run.dir."
             )
 
     def _print(self, rows: list[dict[str, Any]]) -> None:

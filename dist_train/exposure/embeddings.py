@@ -59,7 +59,7 @@ def embed(dataset: Dataset, config: Config, world: World) -> Path:
 def _digest(backbone: model.Network) -> str:
     digest = hashlib.sha256()
     for tensor in (backbone.scale, backbone.shift, *backbone.state_dict().values()):
-        digest.update(tensor.contiguous().numpy())
+        digest.update(tensor.numpy().tobytes())
     return digest.hexdigest()
 
 
