@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 Count = Annotated[int, Field(ge=1)]
 CountOrZero = Annotated[int, Field(ge=0)]
@@ -10,6 +10,12 @@ Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Pixels = Annotated[int, Field(ge=16, le=4096)]
 MAX_NEIGHBOURS = 1024
+
+
+def _away_from_zero(temperature: float) -> float:
+    if abs(temperature) < 0.01:
+        raise ValueError("should be at least 0.01 away from 0, because logits are divided by it")
+    return temperature
 
 
 class Section(BaseModel):
@@ -23,7 +29,7 @@ class DataConfig(Section):
     """The data set to score the model on."""
     image_size: Pixels = 224
     """Side of the square that the model sees, in pixels."""
-    min_crop_area: Annotated[float, Field(gt=0, le=1)] = 0.6
+    min_crop_area: Annotated[float, Field(gt=0, le=1)] = 0.7
     """The least share of an image that a training crop covers."""
     flip: bool = True
     """Mirror half of the training images."""
@@ -42,19 +48,31 @@ class ModelConfig(Section):
     """Start from timm's pretrained weights."""
     weights: str | None = None
     """A local weights file to start from instead."""
-    frozen_stages: CountOrZero | None = None
-    """How many early stages keep their weights; the stem is the first. Default: by the data set's size."""
+    frozen: Share | None = None
+    """The share of the model's stages, from the stem on, that keep their weights. Default: by data size."""
 
 
 class LossConfig(Section):
-    name: Literal["ne", "fe", "se"] = "se"
+    name: Literal["cse", "ne", "wne", "fe", "ls", "se", "se-l", "se-i", "pasl", "llr"] = "cse"
     """What to do about unknown labels."""
-    positive_weight: Positive | None = None
-    """Weight of known positives. Default: by loss."""
+    positive_weight: Positive = 1.0
+    """Weight of known positives, in any loss."""
     beta: Annotated[float, Field(ge=0, le=50)] | None = None
-    """How fast a temperature grows as evidence comes closer. Default: by loss."""
+    """`se`: how fast a temperature grows as evidence comes closer. Default: 10, and 5 for `se-i`."""
     gamma: Annotated[float, Field(gt=-1, lt=1)] = 0.0
-    """Added to every temperature. At 1 or -1 a temperature could reach 0."""
+    """`se`: added to every temperature. At 1 or -1 a temperature could reach 0."""
+    temperature: Annotated[float, AfterValidator(_away_from_zero)] = -2.0
+    """`ls`: the temperature of all unknowns."""
+    weighting: Literal["line", "inverse"] = "line"
+    """`wne`: an image with a share r of known labels weighs 5.45 - 4.45r, or 1/r."""
+    unknown_focus: Annotated[float, Field(ge=0)] = 2.0
+    """`pasl`: the focusing exponent of unknowns."""
+    ignored_per_image: Annotated[float, Field(ge=0, le=1000)] = 1.0
+    """`pasl`: how many of a batch's likeliest unknowns are ignored, for each image in it."""
+    max_prior: Share = 0.5
+    """`pasl`: unknowns of a class that is estimated to be in more of the images are ignored."""
+    rejection_growth: Share = 0.005
+    """`llr`: how much the rejected share of a batch's entries grows each epoch."""
 
 
 class ExposureConfig(Section):
@@ -64,12 +82,12 @@ class ExposureConfig(Section):
     """A local weights file for the backbone, instead of timm's."""
     image_size: Pixels = 224
     """Side of the square that the backbone sees, in pixels."""
-    k: Annotated[int, Field(ge=1, le=MAX_NEIGHBOURS)] | None = None
-    """Neighbours of each image. Default: by loss."""
+    k: Annotated[int, Field(ge=1, le=MAX_NEIGHBOURS)] = 10
+    """Neighbours of each image."""
     metric: Literal["cosine", "euclidean"] = "cosine"
     """The distance, between embeddings of unit length, that temperatures are made from."""
     centre: bool | None = None
-    """Subtract the mean embedding before scaling to unit length. Default: by loss."""
+    """Subtract the mean embedding before scaling to unit length. Default: for all but `se`."""
     search: Literal["auto", "faiss", "torch"] = "auto"
     """The search back end. Both give the same neighbours."""
     actors: Annotated[int, Field(ge=0, le=1024)] = 0
@@ -103,10 +121,10 @@ class TrainConfig(Section):
     micro_batch_size: Count = 128
     """The most images that a rank computes at once. Beyond that, it accumulates gradients."""
     learning_rate: Positive | None = None
-    """The peak learning rate of AdamW. Default: by batch size."""
-    head_multiplier: Positive = 10.0
-    """The classifier's learning rate, as a multiple of the rest's."""
-    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """The peak learning rate of AdamW. Default: by data size and kind of model."""
+    head_learning_rate: Positive | None = None
+    """The classifier's peak learning rate. Default: by data size."""
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.15
     """The share of steps in which the learning rate rises, before it falls along a cosine."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     """Decoupled weight decay, for all but biases and normalisation layers."""

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from dist_train import defaults, hardware, model
@@ -17,6 +16,7 @@ from dist_train.exposure.stage import Exposure, open_exposure
 from dist_train.interrupts import on_signal, stop_now
 from dist_train.loop import Loop
 from dist_train.run import Run, write_json
+from dist_train.starting import starting_network
 from dist_train.steplog import StepLog
 from dist_train.stopwatch import Stopwatch
 from dist_train.world import World, join
@@ -50,14 +50,14 @@ def train(config: Config) -> dict[str, Any] | None:
         if config.data.val:
             loader = _loader(_open(config.data.val, config, world), config, world)
             evaluation = Evaluation(loader, dataset.classes, world)
-        model.check_name(config.model.name)
 
         world.lead(lambda: stack.enter_context(run.claim(config, dataset)))
         world.gather(lambda: _check_visible(run, world))
         checkpoints = Checkpoints(run.checkpoints, config.checkpoint.keep)
         finished = world.lead(run.weights.exists)
         done = steps if finished else world.lead(checkpoints.newest_good)
-        network = _network(config, dataset, world, fresh=not done)
+        precision = hardware.choose_precision(world.device, config.engine.precision)
+        network = starting_network(config, dataset, precision, fresh=not done)
         validation = _Validation(network, evaluation, stopwatch) if evaluation else None
         if finished:
             world.say(f"{run.folder} has finished training")
@@ -159,23 +159,6 @@ def _order(config: Config, dataset: Dataset, world: World) -> Order:
 def _check_visible(run: Run, world: World) -> None:
     if not run.description.exists():
         raise UserError(f"Rank {world.rank} cannot see {run.folder}. Put run.dir on shared storage.")
-
-
-def _network(config: Config, dataset: Dataset, world: World, fresh: bool) -> model.Network:
-    """The model to train. Unless it is `fresh`, stored weights will replace its own."""
-    torch.manual_seed(config.train.seed)
-    network = model.create(
-        config.model.name,
-        len(dataset.classes),
-        config.data.image_size,
-        hardware.choose_precision(world.device, config.engine.precision),
-        pretrained=config.model.pretrained and fresh,
-        weights=config.model.weights if fresh else None,
-    )
-    prior = (dataset.labels.positive_counts() + 0.5) / (len(dataset) + 1)
-    network.start_at(torch.from_numpy(np.log(prior / (1 - prior))))
-    network.freeze(config.model.frozen_stages or 0)
-    return network
 
 
 def _announce(

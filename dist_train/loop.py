@@ -99,17 +99,18 @@ class Loop:
         torch.manual_seed(int(uniform(config.train.seed, Draw.MODEL, step, world.rank)[0] * 2**53))
         labels = self.loader.dataset.labels.dense(batch.ids)
         labels[~batch.real] = -1  # A repeat must not compete with real unknowns in the losses that select.
-        weights = (batch.real * world.size / order.real_samples(step)).astype(np.float32)
+        epoch, images = step // order.steps_per_epoch, order.real_samples(step)
+        weights = (batch.real * world.size / images).astype(np.float32)
+        # All ranks cut their parts into as many micro-batches, none of them empty.
+        most = world.size * config.train.micro_batch_size
+        count = min(-(-order.batch_size // most), order.batch_size // world.size)
 
         def loss(rows: slice, logits: torch.Tensor) -> torch.Tensor:
-            context = losses.Context(config.loss, None if evidence is None else evidence[rows])
+            own = None if evidence is None else evidence[rows]
+            context = losses.Context(config.loss, own, epoch, images / count, world.concatenate)
             entries = losses.entry_losses(logits, hardware.to_device(labels[rows], world.device), context)
             return entries.sum(1) @ hardware.to_device(weights[rows], world.device)
 
-        count = min(
-            -(-order.batch_size // (world.size * config.train.micro_batch_size)),
-            order.batch_size // world.size,
-        )
         values = []
         for number in range(count):
             part = share(range(len(batch.ids)), number, count)

@@ -50,15 +50,16 @@ class Network(nn.Module):
             if last.bias is not None:
                 last.bias.copy_(logits)
 
-    def freeze(self, stages: int) -> None:
-        """Fix the weights and BatchNorm statistics of the first `stages` stages; the classifier learns."""
-        if not stages:
+    def freeze(self, share: float) -> None:
+        """Fix the weights and BatchNorm statistics of this share of the stages; the classifier learns."""
+        if not share:
             return
         groups = group_parameters(self.body, self.body.group_matcher(coarse=True), return_values=True)
-        for parameter in itertools.chain(*(groups[number] for number in sorted(groups)[:stages])):
+        heads = {parameter for head in self.heads() for parameter in head.parameters()}
+        stages = [set(groups[number]) - heads for number in sorted(groups)]
+        stages = [stage for stage in stages if any(parameter.ndim > 1 for parameter in stage)]
+        for parameter in itertools.chain(*stages[: round(share * len(stages))]):
             parameter.requires_grad_(False)
-        for head in self.heads():
-            head.requires_grad_(True)
         for module in self.body.modules():
             own = list(module.parameters(recurse=False))
             if own and not any(parameter.requires_grad for parameter in own) and not list(module.children()):
@@ -95,25 +96,31 @@ def create(
         if not Path(weights).is_file():
             raise UserError(f"The weights file {weights} does not exist. Correct the path.")
         options["pretrained_cfg_overlay"] = {"file": weights}
-    known = check_name(name)
+    known = _describe(name)
     if known and known.fixed_input_size:
         options["img_size"] = image_size
-    load = pretrained or bool(weights)
+    return Network(_build(name, pretrained or bool(weights), num_classes=classes, **options), precision)
+
+
+def _build(name: str, pretrained: bool, **options: Any) -> Any:
+    _describe(name)
     try:
-        body = timm.create_model(name, pretrained=load, num_classes=classes, **options)
+        return timm.create_model(name, pretrained=pretrained, **options)
     except Exception as error:  # The hub, the file readers and torch each raise their own kinds.
         cause = " ".join(str(error).split())[:200]
-        remedy = (
-            f"Check that {weights} holds weights of that model."
-            if weights
-            else "Pretrained weights need huggingface.co once, or a local file in model.weights and "
-            "exposure.weights."
-        )
+        remedy = "Pretrained weights need huggingface.co once, or model.weights and exposure.weights."
+        if overlay := options.get("pretrained_cfg_overlay"):
+            remedy = f"Check that {overlay['file']} holds weights of that model."
         raise UserError(f"Cannot build the model {name}: {cause}\n{remedy}") from None
-    return Network(body, precision)
 
 
-def check_name(name: str) -> Any:
+def has_batchnorm(name: str) -> bool:
+    with torch.device("meta"):
+        body = _build(name, pretrained=False)
+    return any(isinstance(module, nn.BatchNorm2d) for module in body.modules())
+
+
+def _describe(name: str) -> Any:
     """timm's description of a model's weights, or None for a name such as `hf-hub:owner/model`."""
     if ":" in name:
         return None

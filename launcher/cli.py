@@ -2,7 +2,7 @@
 
 import typer
 
-from launcher import data_commands, train_commands
+from launcher import cluster_commands, data_commands, model_commands, train_commands
 from sharding.errors import reported
 
 app = typer.Typer(
@@ -13,6 +13,8 @@ app = typer.Typer(
 )
 app.add_typer(data_commands.app)
 app.add_typer(train_commands.app)
+app.add_typer(cluster_commands.app)
+app.add_typer(model_commands.app)
 
 
 def main() -> None:

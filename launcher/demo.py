@@ -28,6 +28,7 @@ RUNS = {
     "ne": "unknown labels ignored",
     "fe": "unknown labels counted as absent",
     "se": "soft exposure, as published",
+    "cse": "calibrated soft exposure, the default",
 }
 
 

@@ -49,9 +49,8 @@ class Slice:
     """
 
     def __init__(self, folder: Path, rows: range, exposure: ExposureConfig, device: torch.device) -> None:
-        assert exposure.k and exposure.centre is not None
         self.k, self.first = exposure.k, rows.start
-        self.space = Space(folder, exposure.centre, device)
+        self.space = Space(folder, bool(exposure.centre), device)
         self.vectors = torch.empty(len(rows), self.space.width, device=device)
         for ids, vectors in self.space.blocks(rows):
             self.vectors[ids[0] - rows.start : ids[-1] + 1 - rows.start] = vectors

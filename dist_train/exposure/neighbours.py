@@ -94,11 +94,12 @@ class Lookups:
             ends = np.cumsum([len(ids) for ids in group])[:-1]
             yield from map(Neighbours, *(np.split(part, ends) for part in answer()))
 
-    def fill(self) -> None:
-        """Complete the table. All ranks call it, and share the work."""
-        world, size = self.table.world, 4 * GROUP
-        starts = range(world.rank * size, len(self.space), world.size * size)
-        blocks = (np.arange(start, min(start + size, len(self.space))) for start in starts)
+    def fill(self, ids: np.ndarray | None = None) -> None:
+        """Put the neighbours of `ids`, or of all images, in the table. All ranks share the work."""
+        world, size = self.table.world, 2 * GROUP
+        wanted = range(len(self.space)) if ids is None else ids
+        starts = range(world.rank * size, len(wanted), world.size * size)
+        blocks = (np.asarray(wanted[start : start + size]) for start in starts)
         world.gather(lambda: sum(1 for _ in self.stream(blocks)))
         self.table.fold()
 
@@ -135,7 +136,6 @@ def _groups(batches: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
 @contextmanager
 def open_lookups(space: Space, exposure: ExposureConfig, world: World) -> Iterator[Lookups]:
     """Starts an index only if the table lacks answers."""
-    assert exposure.k
     table = NeighbourTable(space, exposure.k, world)
     with ExitStack() as stack:
         index: Index | None = None

@@ -68,7 +68,6 @@ class Pool:
 @contextmanager
 def open_pool(space: Space, exposure: ExposureConfig, world: World) -> Iterator[Pool]:
     """One pool that all ranks share. The first rank owns it, and any private Ray, until the block ends."""
-    assert exposure.k
     namespace = world.lead(lambda: f"softexposure-{uuid.uuid4().hex}")
     names = [f"slice-{number}" for number in range(min(exposure.actors, len(space)))]
     with ExitStack() as stack:

@@ -16,7 +16,7 @@ def test_any_timm_model_starts_at_the_given_float32_logits(name, device):
 
 def test_frozen_stages_keep_weights_and_statistics():
     network = model.create("resnet18", 5, 32, torch.float32, pretrained=False)
-    network.freeze(2)
+    network.freeze(0.4)
     network.train()
     learning = {name.split(".")[0] for name, value in network.body.named_parameters() if value.requires_grad}
     assert learning == {"layer2", "layer3", "layer4", "fc"}

@@ -17,7 +17,7 @@ from sharding.images import decode
 from sharding.importers.csv import shard_csv
 from sharding.masks import mask
 
-NO_BATCHNORM = {"model.name": "test_vit", "engine.precision": "float32", "train.learning_rate": 1e-4}
+NO_BATCHNORM = {"model.name": "test_vit", "engine.precision": "float32", "train.head_learning_rate": 1e-3}
 
 
 def stop_at(monkeypatch, step):

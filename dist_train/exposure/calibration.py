@@ -1,0 +1,161 @@
+"""Calibrated soft exposure: learning from the known labels how likely each unknown one is to be present.
+
+Each class gets a ridge score from its known positives. One logistic model, for all classes, turns
+scores into the chance of being a *known* positive, and the best-scoring entries, which are nearly all
+present, show what share of the positives is known. docs/method.md has the formulas.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_train import hardware
+from dist_train.exposure import classes, logistic
+from dist_train.exposure.index import MISSING, Neighbours
+from dist_train.exposure.space import Space
+from sharding.labels import LabelTable
+from sharding.order import uniform
+
+SHARPNESS = 10.0
+"""Of the softmax over the neighbours' similarities."""
+TOP = 0.3
+"""The known share is read off the best entries: this many for each known positive."""
+MAX_CHANCE = 0.98
+SAMPLE_IMAGES = 32_768
+SAMPLE_ENTRIES = 200_000
+"""About how many entries the logistic model sees besides the positives."""
+BLOCK = 512
+
+
+@dataclass(frozen=True)
+class Calibration:
+    weights: Tensor
+    """[D, C], scaled so that each class's scores have unit variance."""
+    centre: Tensor
+    """[D] the mean smoothed vector."""
+    log_priors: Tensor
+    """[C] of the known positives, less their mean."""
+    coefficients: Tensor
+    """[5] of the logistic model."""
+    known_share: float
+    """ρ: the share of the true positives that are known."""
+
+    def chances(self, smoothed: Tensor) -> Tensor:
+        """[B, C] the chance that a class is present, given that it is not a known positive."""
+        columns = _evidence((smoothed - self.centre) @ self.weights, self.log_priors)
+        logits = torch.zeros_like(columns[0])
+        for column, coefficient in zip(columns, self.coefficients, strict=True):
+            logits.addcmul_(column, coefficient)
+        present = (logits.sigmoid_() / self.known_share).clamp_(max=MAX_CHANCE)
+        return (1 - self.known_share) * present / (1 - self.known_share * present)
+
+
+def smooth(space: Space, ids: np.ndarray, neighbours: Neighbours) -> Tensor:
+    """[B, D] each image's vector plus a weighted mean of its neighbours'."""
+    similarities = hardware.to_device(neighbours.similarities, space.device)
+    weights = (SHARPNESS * similarities).softmax(1).nan_to_num()  # A lone image has no neighbour.
+    vectors = space.vectors(np.where(neighbours.ids == MISSING, 0, neighbours.ids))
+    return space.vectors(ids) + (weights[..., None] * vectors).sum(1)
+
+
+def sample(images: int) -> np.ndarray:
+    """The images that calibration looks at: all, or one from each of `SAMPLE_IMAGES` equal stretches."""
+    if images <= SAMPLE_IMAGES:
+        return np.arange(images)
+    edges = np.arange(SAMPLE_IMAGES + 1) * images // SAMPLE_IMAGES
+    return edges[:-1] + (uniform(edges[:-1]) * np.diff(edges)).astype(np.int64)
+
+
+def calibrate(space: Space, labels: LabelTable, lookup: Callable[[np.ndarray], Neighbours]) -> Calibration:
+    """Takes two passes over the embeddings, and the neighbours of `sample`."""
+    ids = sample(len(space))
+    blocks = np.split(ids, range(BLOCK, len(ids), BLOCK))
+    smoothed = torch.cat([smooth(space, block, lookup(block)) for block in blocks])
+    centre = smoothed.mean(0)
+    ridge = _Ridge(space, labels, smoothed.sub_(centre))
+    log_priors = ((ridge.counts + 0.5) / len(space)).log()
+    log_priors -= log_priors.mean()
+
+    rate = SAMPLE_ENTRIES / (len(ids) * labels.num_classes)
+    entries = _sample_entries(ridge, blocks, smoothed.split(BLOCK), log_priors, rate)
+    evidence, positive, weights, negative_scores = map(torch.cat, zip(*entries, strict=True))
+    coefficients = logistic.fit(evidence, positive, weights)
+    share = _known_share(evidence @ coefficients, positive, weights, negative_scores)
+    return Calibration(ridge.weights / _deviation(ridge.variances), centre, log_priors, coefficients, share)
+
+
+def _evidence(scores: Tensor, log_priors: Tensor) -> tuple[Tensor, ...]:
+    """Five [B, C] columns. The log-sum-exp makes an image's classes compete."""
+    rivals = scores.logsumexp(1, keepdim=True)
+    return torch.broadcast_tensors(
+        scores, scores.clamp(min=0).sqrt_(), log_priors, rivals, scores.new_ones(())
+    )
+
+
+class _Ridge:
+    """Ridge regression from vectors to known positives, for all classes at once."""
+
+    def __init__(self, space: Space, labels: LabelTable, smoothed: Tensor) -> None:
+        self.space, self.labels = space, labels
+        self.counts = hardware.to_device(labels.positive_counts(), space.device).float()
+        gram = torch.zeros(space.width, space.width, dtype=torch.float64, device=space.device)
+        for _, vectors in space.blocks():
+            gram += vectors.T @ vectors
+        gram.diagonal().add_(gram.trace() / space.width + 1e-6)
+        self.inverse = torch.linalg.inv(gram).float()
+        self.weights = self.inverse @ classes.class_sums(space, labels).T.float()
+        self.covariance = smoothed.T @ smoothed / len(smoothed)
+        self.spread = self.covariance @ self.weights
+        self.variances = (self.weights * self.spread).sum(0)
+
+    def scores(self, ids: np.ndarray, smoothed: Tensor) -> Tensor:
+        """[B, C] standardised scores, each known positive's as if that one label were unknown.
+
+        A label added `own` to its class's weights, so that comes out of the score and of the variance.
+        """
+        raw = smoothed @ self.weights
+        scores = raw / _deviation(self.variances)
+        row, label = classes.gather(self.labels.positives, ids, self.space.device)
+        own = self.space.vectors(ids) @ self.inverse
+        without = raw[row, label] - (smoothed * own).sum(1)[row]
+        change = (own @ self.covariance * own).sum(1)[row] - 2 * (own[row] * self.spread.T[label]).sum(1)
+        scores[row, label] = without / _deviation(self.variances[label] + change) * (self.counts[label] > 1)
+        return scores
+
+
+def _deviation(variances: Tensor) -> Tensor:
+    return (variances.clamp(min=0) + 1e-7).sqrt()
+
+
+def _sample_entries(
+    ridge: _Ridge, blocks: list[np.ndarray], smoothed: tuple[Tensor, ...], log_priors: Tensor, rate: float
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """For each block: the kept entries' evidence, truths and weights, and the verified negatives' scores.
+
+    Every known positive is kept, and the rest the more often the higher they score.
+    """
+    device = log_priors.device
+    generator = torch.Generator(device).manual_seed(0)
+    for ids, vectors in zip(blocks, smoothed, strict=True):
+        scores, known = ridge.scores(ids, vectors), hardware.to_device(ridge.labels.dense(ids), device)
+        chances = (rate / 2 * scores.clamp(0, 5).exp_()).clamp_(max=1).masked_fill_(known > 0, 1)
+        kept = (torch.rand(scores.shape, generator=generator, device=device) < chances).nonzero(as_tuple=True)
+        evidence = torch.stack([column[kept] for column in _evidence(scores, log_priors)], 1)
+        yield evidence, (known[kept] > 0).float(), 1 / chances[kept], scores[known < 0]
+
+
+def _known_share(logits: Tensor, positive: Tensor, weights: Tensor, negative_scores: Tensor) -> float:
+    best_first = logits.argsort(descending=True, stable=True)
+    positive, weights = positive[best_first], weights[best_first]
+    top = weights.cumsum(0) <= TOP * positive.sum()
+    share = (float(positive[top].sum()) + 1) / (float(weights[top].sum()) + 2)
+    # Negatives drawn at random score 0 on average. If they score higher, a model chose what to verify,
+    # and it will have found the obvious positives more often than the rest: lower the odds.
+    count = max(len(negative_scores), 1)
+    hardness = max(float(negative_scores.sum()) / count - 2 / math.sqrt(count), 0)
+    odds = share / (1 - share) * math.exp(-2 * math.tanh(2 * hardness))
+    return odds / (1 + odds)
