@@ -41,7 +41,8 @@ def test_it_finds_the_missing_positives_and_their_number(make_space, device, mon
     standard_error = np.sqrt(keep * (1 - keep) / looked_at)
     assert fitted.known_share == pytest.approx(keep, abs=3 * standard_error)
     assert roc_auc_score(truth[known == 0], chances[known == 0]) > 0.95
-    assert chances[known == 0].sum() == pytest.approx(truth[known == 0].sum(), abs=0.25 * truth.sum())
+    missing = known.sum() * (1 / fitted.known_share - 1)
+    assert chances[known == 0].sum() == pytest.approx(missing, abs=0.1 * truth.sum())
 
 
 def test_a_known_positive_is_scored_as_if_it_were_unknown(make_space):
