@@ -87,16 +87,21 @@ def prepare(data: bytes, max_side: int | None = None, rotation: int = 0) -> byte
     """
     if max_side or rotation:
         with _opened(data) as source:
-            scale = min(1.0, max_side / max(source.size)) if max_side else 1.0
-            if scale < 1 or rotation:
-                width, height = (max(1, round(side * scale)) for side in source.size)
-                source.draft("RGB", (width, height))
-                orientation = _orientation(source)
-                pixels = np.asarray(_rgb(source).resize((width, height), Image.Resampling.BICUBIC))
-                pixels = np.rot90(pixels, rotation // 90) if rotation else _turn(pixels, orientation)
+            longest = min(max_side or MAX_PIXELS, max(source.size))
+            if longest < max(source.size) or rotation:
+                source.draft("RGB", _scaled(source.size, longest))
+                source.load()  # which turns a TIFF upright, so size and orientation are read after it
+                image = _rgb(source).resize(_scaled(source.size, longest), Image.Resampling.BICUBIC)
+                pixels = np.asarray(image)
+                pixels = np.rot90(pixels, rotation // 90) if rotation else _turn(pixels, _orientation(source))
                 return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), 92, colorsubsampling="420")
     _upright(data, 1, 1)
     return data
+
+
+def _scaled(size: tuple[int, int], longest: int) -> tuple[int, int]:
+    width, height = (max(1, round(side * longest / max(size))) for side in size)
+    return width, height
 
 
 def _upright(data: bytes, width: float, height: float) -> np.ndarray:

@@ -104,7 +104,7 @@ class Location:
                     file.seek(start)
                     data = file.read(stop - start)
             else:
-                data = self._store.cat_file(self._key, start, stop)
+                data = self._store.cat_file(self._key, start=start, end=stop)
             if len(data) > stop - start:
                 raise UserError(f"{self}: the server ignores range requests. Use one that supports them.")
             if len(data) < stop - start:
@@ -190,7 +190,7 @@ class Location:
 
     def _failure(self, verb: str, error: BaseException) -> UserError:
         reason = redact(getattr(error, "strerror", None) or str(error) or type(error).__name__)
-        if isinstance(error, EOFError) or getattr(error, "status", None) == 416 or "range" in reason:
+        if isinstance(error, EOFError) or "not satisfiable" in reason.lower():
             return UserError(f"cannot {verb} {self}: it is shorter than it was. Restore it.")
         remedy = "the path, its permissions and the disk" if self.is_local else "the address and credentials"
         return UserError(f"cannot {verb} {self}: {reason}. Check {remedy}.")

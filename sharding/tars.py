@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import os
 import stat
 import tarfile
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
-from io import BytesIO
+from io import BytesIO, FileIO
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +27,9 @@ from sharding.storage import Location
 
 _CHUNK = 16  # images a task
 _BLOCK = tarfile.BLOCKSIZE
+# A header with no name, and its checksum without the size field, which takes bytes 124 to 134.
+_BLANK = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)
+_BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])
 
 
 @dataclass(frozen=True)
@@ -88,37 +92,44 @@ def write_tars(folder: Location, plan: Plan) -> tuple[list[Written], int]:
 
 
 def _load(plan: Plan, at: int) -> _Sample:
-    name = plan.names[at]
-    path, stamp = plan.root / name, _stamp(plan, at)
+    path, status = _find(plan, at)
+    stamp = _stamp(plan, at, status)
     try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
+        if status and not stat.S_ISREG(status.st_mode):
             raise UserError("not a regular file")
-        check_file_size(status.st_size)
-        image = prepare(path.read_bytes(), plan.options.max_side, int(plan.rotations[at]))
+        check_file_size(status.st_size if status else 0)
+        with FileIO(path) as file:
+            image = prepare(file.readall(), plan.options.max_side, int(plan.rotations[at]))
     except (OSError, UserError) as error:
         if plan.options.skip_unreadable:
             return _Sample(stamp)
         reason = error.strerror if isinstance(error, OSError) else error
         raise UserError(f"{path}: {reason}. Replace the file, or pass --skip-unreadable.") from None
     # The key is a number because WebDataset splits names at dots. Labels stay out: masks must hide them.
-    about = json.dumps({"name": name}).encode()
-    members = b"".join((*_member(f"{at:09d}.jpg", image), *_member(f"{at:09d}.json", about)))
+    about = json.dumps({"name": plan.names[at]}).encode()
+    members = b"".join((*_member(b"%09d.jpg" % at, image), *_member(b"%09d.json" % at, about)))
     return _Sample(stamp, members, (len(image), *digests(image)))
 
 
-def _member(name: str, content: bytes) -> tuple[bytes, bytes, bytes]:
-    header = tarfile.TarInfo(name)
-    header.size = len(content)
-    return header.tobuf(tarfile.USTAR_FORMAT), content, bytes(-len(content) % _BLOCK)
+def _member(name: bytes, content: bytes) -> tuple[bytes, bytes, bytes]:
+    """Header, content and padding. `tarfile` would take as long over this as the check of a small image."""
+    size = b"%011o" % len(content)
+    checksum = b"%06o\0 " % (_BLANK_SUM + sum(name) + sum(size))
+    header = name + _BLANK[len(name) : 124] + size + _BLANK[135:148] + checksum + _BLANK[156:]
+    return header, content, bytes(-len(content) % _BLOCK)
 
 
-def _stamp(plan: Plan, at: int) -> bytes:
+def _find(plan: Plan, at: int) -> tuple[str, os.stat_result | None]:
+    path = f"{plan.root}/{plan.names[at]}"  # as text, since a Path an image shows in the profile
+    try:
+        return path, os.stat(path)  # noqa: PTH116
+    except OSError:
+        return path, None
+
+
+def _stamp(plan: Plan, at: int, status: os.stat_result | None) -> bytes:
     """Changes with anything that would change this sample's bytes."""
-    state = None
-    with suppress(OSError):
-        status = (plan.root / plan.names[at]).stat()
-        state = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    state = status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     options = plan.options.max_side, plan.options.shard_mb
     return repr((at, plan.names[at], state, int(plan.rotations[at]), options)).encode()
 
@@ -172,7 +183,7 @@ def _recall(folder: Location, plan: Plan, number: int, start: int) -> Written | 
     stop, unreadable = int(record["stop"]), record["unreadable"].tolist()
     if size != record["size"] or stop > len(plan.names) or (unreadable and not plan.options.skip_unreadable):
         return None
-    stamps = hashlib.sha256(b"".join(_stamp(plan, at) for at in range(start, stop)))
+    stamps = hashlib.sha256(b"".join(_stamp(plan, at, _find(plan, at)[1]) for at in range(start, stop)))
     if stamps.hexdigest() != record["stamp"]:
         return None
     shard = Shard(_shard_path(number), size, len(record["entries"]))
