@@ -1,16 +1,18 @@
 """timm models that take uint8 images."""
 
 import difflib
+import inspect
 import itertools
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from timm.models import group_parameters
+from timm.models import group_parameters, load_state_dict
 from torch import nn
 
 from dist_train import hardware
+from dist_train.run import weights_file
 from sharding.errors import UserError
 
 
@@ -41,11 +43,18 @@ class Network(nn.Module):
         head = self.body.get_classifier()
         return list(head) if isinstance(head, tuple) else [head]
 
+    def last_layers(self) -> dict[str, nn.Linear | nn.Conv2d]:
+        """The layers that have a row for each class, by their names in the state dict."""
+        last = [
+            [layer for layer in head.modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
+            for head in self.heads()
+        ]
+        return {name: layer for name, layer in self.body.named_modules() if layer in last}
+
     @torch.no_grad()
     def start_at(self, logits: torch.Tensor) -> None:
         """Make the classifier answer [C] `logits` for every image."""
-        for head in self.heads():
-            last = [layer for layer in head.modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
+        for last in self.last_layers().values():
             last.weight.zero_()
             if last.bias is not None:
                 last.bias.copy_(logits)
@@ -90,16 +99,49 @@ def create(
     pretrained: bool,
     weights: str | None = None,
 ) -> Network:
-    """A timm model with a new classifier, or with none if `classes` is 0."""
-    options: dict[str, Any] = {}
-    if weights:
-        if not Path(weights).is_file():
-            raise UserError(f"The weights file {weights} does not exist. Correct the path.")
-        options["pretrained_cfg_overlay"] = {"file": weights}
+    """A timm model with a new classifier, or with none if `classes` is 0. `weights` is a file or a run."""
+    file = weights_file(weights) if weights else None
+    body = _build(name, pretrained and not file, num_classes=classes, **size_arguments(name, image_size))
+    if file:
+        _load_backbone(body, name, file)
+    return Network(body, precision)
+
+
+def size_arguments(name: str, image_size: int) -> dict[str, int]:
+    """What timm must be told to build the model for images of this size."""
     known = _describe(name)
-    if known and known.fixed_input_size:
-        options["img_size"] = image_size
-    return Network(_build(name, pretrained or bool(weights), num_classes=classes, **options), precision)
+    return {"img_size": image_size} if known and known.fixed_input_size else {}
+
+
+def for_scoring(network: Network) -> nn.Module:
+    """The one form of a model that validation, `evaluate`, `predict` and `suggest` all run."""
+    return network.eval()
+
+
+def _load_backbone(body: Any, name: str, file: Path) -> None:
+    """All but the classifier. timm's own loading passes over missing layers whenever that is replaced."""
+    classifiers = body.pretrained_cfg.get("classifier") or ()
+    heads = tuple(f"{head}." for head in ([classifiers] if isinstance(classifiers, str) else classifiers))
+    # A family's filter translates other projects' layer names, and resamples position embeddings.
+    translate = getattr(inspect.getmodule(body), "checkpoint_filter_fn", lambda state, _: state)
+    try:
+        state = translate(load_state_dict(str(file), weights_only=True), body)
+        state = {key: value for key, value in state.items() if not key.startswith(heads)}
+        missing, extra = body.load_state_dict(state, strict=False)
+        # Without a classifier, some models drop the layers beside it too.
+        beside = tuple(head.partition(".")[0] for head in heads)
+        if wrong := [key for key in missing if not key.startswith(heads)]:
+            raise ValueError(f"it lacks {wrong[0]}")
+        if wrong := [key for key in extra if not key.startswith(beside)]:
+            raise ValueError(f"the model has no {wrong[0]}")
+    except Exception as error:  # The file readers and torch each raise their own kinds.
+        raise UserError(
+            f"Cannot load weights into {name}: {_cause(error)}\nCheck that {file} holds weights of that model."
+        ) from None
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]
 
 
 def _build(name: str, pretrained: bool, **options: Any) -> Any:
@@ -107,11 +149,8 @@ def _build(name: str, pretrained: bool, **options: Any) -> Any:
     try:
         return timm.create_model(name, pretrained=pretrained, **options)
     except Exception as error:  # The hub, the file readers and torch each raise their own kinds.
-        cause = " ".join(str(error).split())[:200]
         remedy = "Pretrained weights need huggingface.co once, or model.weights and exposure.weights."
-        if overlay := options.get("pretrained_cfg_overlay"):
-            remedy = f"Check that {overlay['file']} holds weights of that model."
-        raise UserError(f"Cannot build the model {name}: {cause}\n{remedy}") from None
+        raise UserError(f"Cannot build the model {name}: {_cause(error)}\n{remedy}") from None
 
 
 def has_batchnorm(name: str) -> bool:

@@ -11,14 +11,18 @@ import yaml
 from filelock import FileLock, Timeout
 
 from dist_train.config import FREE_ON_RESUME, Config
+from dist_train.scorecard import Scorecard
 from sharding.atomic import PARTIAL, atomic
+from sharding.classes import Class
 from sharding.dataset import Dataset
 from sharding.errors import UserError
-from sharding.storage import redact
+from sharding.manifest import checksum
+from sharding.storage import Location, redact
 
 FORMAT = "softexposure-run"
 VERSION = 1
 LOCK = ".lock"
+WEIGHTS_KEYS = ("model.weights", "exposure.weights")
 
 
 class Run:
@@ -30,6 +34,8 @@ class Run:
         self.config = self.folder / "config.yaml"
         self.metrics = self.folder / "metrics.jsonl"
         self.evaluation = self.folder / "eval.json"
+        self.details = self.folder / "eval-details.json"
+        self.board = self.folder / "tensorboard"
         self.timings = self.folder / "timings.json"
         self.findings = self.folder / "exposure.json"
         self.weights = self.folder / "model.safetensors"
@@ -48,6 +54,27 @@ class Run:
                 f"{self.folder} has format version {description['version']}. Upgrade softexposure."
             )
         return description
+
+    def classes(self) -> list[Class]:
+        """In the order of the model's outputs."""
+        return [Class(**entry) for entry in self.describe()["classes"]]
+
+    def finished_weights(self) -> Path:
+        self.describe()
+        if not self.weights.exists():
+            raise UserError(
+                f"{self.folder} has no {self.weights.name} yet. Finish training: the same command resumes it."
+            )
+        return self.weights
+
+    def store(self, scorecard: Scorecard) -> None:
+        write_json(self.details, vars(scorecard))
+        write_json(self.evaluation, scorecard.summary)
+
+    def scorecard(self) -> Scorecard | None:
+        """The details behind eval.json, if they are stored."""
+        details = read_json(self.details)
+        return Scorecard(**details) if details and details["summary"] == read_json(self.evaluation) else None
 
     @contextmanager
     def claim(self, config: Config, dataset: Dataset) -> Iterator[None]:
@@ -72,6 +99,12 @@ class Run:
         with self.metrics.open("a") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
 
+    def read_metrics(self) -> Iterator[dict[str, Any]]:
+        """The whole rows so far; a job may be writing the next."""
+        if self.metrics.exists():
+            with self.metrics.open("rb") as file:
+                yield from (_parse(self.metrics, line) for line in file if line.endswith(b"}\n"))
+
     def rewind_metrics(self, step: int) -> None:
         """Drop the rows of steps that will be taken again, and any row that a crash cut short."""
         with self.metrics.open("ab+") as file:
@@ -85,7 +118,7 @@ class Run:
 
     def add_timings(self, seconds: Mapping[str, float]) -> dict[str, float]:
         """Add to the seconds by stage of earlier starts."""
-        total = json.loads(self.timings.read_bytes()) if self.timings.exists() else {}
+        total = read_json(self.timings)
         for stage, value in seconds.items():
             total[stage] = round(total.get(stage, 0) + value, 3)
         write_json(self.timings, total)
@@ -99,13 +132,31 @@ class Run:
     def _begin(self, config: Config, dataset: Dataset) -> None:
         settings = {key: _public(value) for key, value in config.flat().items()}
         data = {"images": dataset.images_fingerprint, "labels": dataset.labels_fingerprint}
+        weights = {key: _digest(config.flat()[key]) for key in WEIGHTS_KEYS}
         # Until a step is stored there is nothing to lose, and a corrected command may take the folder.
         if self.weights.exists() or any(self.checkpoints.glob("step-*")):
             self._check_unchanged(settings, data)
+            weights = self._check_weights(settings, weights)
         for abandoned in self.folder.glob(f"**/.*{PARTIAL}"):
             abandoned.unlink()
-        description = {"format": FORMAT, "version": VERSION, "settings": settings, "data": data}
-        write_json(self.description, description | {"classes": [asdict(entry) for entry in dataset.classes]})
+        description: dict[str, Any] = {
+            "format": FORMAT,
+            "version": VERSION,
+            "settings": settings,
+            "data": data,
+        }
+        description |= {
+            "weights": weights,
+            "locations": {
+                "train": dataset.location,
+                "val": str(Location.parse(config.data.val)) if config.data.val else None,
+            },
+            "images": len(dataset),
+            "classes": [asdict(entry) for entry in dataset.classes],
+            "positives": dataset.labels.positive_counts().tolist(),
+            "negatives": dataset.labels.negative_counts().tolist(),
+        }
+        write_json(self.description, description)
         nested = {name: {key: settings[f"{name}.{key}"] for key, _ in section} for name, section in config}
         with atomic(self.config) as scratch:
             scratch.write_text(yaml.safe_dump(nested, sort_keys=False))
@@ -129,10 +180,52 @@ class Run:
                 "Restore that to resume, or choose another run.dir."
             )
 
+    def _check_weights(self, settings: dict[str, Any], now: dict[str, str | None]) -> dict[str, str | None]:
+        """The digests that the run began with. A file may be gone, since checkpoints hold all the model."""
+        before = self.describe().get("weights", now)
+        for key, digest in now.items():
+            if digest and before[key] and digest != before[key]:
+                raise UserError(
+                    f"{key}={settings[key]} has changed since {self.folder} began with it. "
+                    "Restore it to resume, or choose another run.dir."
+                )
+        return before
+
+
+def weights_file(setting: str) -> Path:
+    """The file that `model.weights` or `exposure.weights` stands for: itself, or a run's model."""
+    path = Path(setting).expanduser()
+    if path.is_dir():
+        return Run(path).finished_weights()
+    if not path.is_file():
+        raise UserError(
+            f"The weights file {redact(setting)} does not exist. Give a local file or run folder."
+        )
+    return path
+
+
+def read_json(path: Path) -> Any:
+    """An empty dict if there is no such file."""
+    return _parse(path, path.read_bytes()) if path.exists() else {}
+
 
 def write_json(path: Path, content: Any) -> None:
     with atomic(path) as scratch:
         scratch.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def _parse(path: Path, text: bytes) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise UserError(f"{path} is damaged: it is not valid JSON. Restore it or delete it.") from None
+
+
+def _digest(setting: str | None) -> str | None:
+    try:
+        return checksum(weights_file(setting)) if setting else None
+    except UserError:  # Whatever needs the file will say so.
+        return None
 
 
 def _public(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """A row of metrics for every step, fetched from the device only now and then."""
 
+import importlib.util
 import time
 from typing import Any
 
@@ -22,6 +23,12 @@ class StepLog:
         self.skipped = 0
         self.unprinted: list[dict[str, Any]] = []
         self.printed_at = time.monotonic()
+        self.board = None
+        # A training host may have little more than torch, and metrics.jsonl holds the same numbers.
+        if world.leads and importlib.util.find_spec("tensorboard"):
+            from dist_train.board import Board
+
+            self.board = Board(run.board)
 
     def add(self, row: dict[str, Any], loss: torch.Tensor, updated: torch.Tensor) -> None:
         """`loss` is this rank's; the ranks' mean is logged. All ranks call it."""
@@ -40,6 +47,8 @@ class StepLog:
             self.skipped = 0 if updated else self.skipped + 1
         if self.world.leads:
             self.run.append_metrics(rows)
+            if self.board:
+                self.board.append(rows)
             self._print(rows)
         if self.skipped >= min(MAX_SKIPPED, self.steps):
             raise UserError(

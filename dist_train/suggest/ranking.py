@@ -1,0 +1,102 @@
+"""From beliefs to the table of labels to check."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+import torch
+
+from dist_train import hardware
+from dist_train.evaluation import own_batches
+from dist_train.exposure.stage import Sources
+from dist_train.suggest.beliefs import Beliefs, open_sources, survey
+from dist_train.suggest.reasons import explain
+from dist_train.suggest.shortlist import ENTRY, Shortlist
+from dist_train.trained import TrainedModel
+from sharding.dataset import Dataset
+from sharding.parallel import progress
+
+STATES = {0: "unknown", -1: "absent", 1: "present"}
+
+
+@dataclass(frozen=True)
+class Budget:
+    missing: int = 1000
+    """Unknown labels that are likely to be present."""
+    wrong: int = 100
+    """Known labels that are likely to be wrong, at most: half of them absent and half present."""
+    per_class: int | None = None
+    """The most of one class, among each of the three kinds."""
+
+
+class Ranking:
+    def __init__(self, dataset: Dataset, budget: Budget) -> None:
+        self.dataset = dataset
+        sizes = {0: budget.missing, -1: budget.wrong - budget.wrong // 2, 1: budget.wrong // 2}
+        self.lists = {
+            state: Shortlist(size, len(dataset.classes), budget.per_class) for state, size in sizes.items()
+        }
+        for state in (-1, 1):  # A label that is more likely right than wrong is not worth a look.
+            self.lists[state].floors.clip(min=math.log(0.5), out=self.lists[state].floors)
+
+    def add(self, beliefs: Beliefs) -> None:
+        for state, shortlist in self.lists.items():
+            chances = beliefs.log_chances(present=state <= 0, known=state != 0)
+            floors = hardware.to_device(shortlist.floors, chances.device)
+            places = torch.nonzero((beliefs.labels == state) & beliefs.judged & (chances[0] >= floors)).T
+            row, label = places.cpu().numpy()
+            values = chances[:, places[0], places[1]].cpu().numpy()
+            shortlist.add(np.rec.fromarrays([beliefs.ids[row], label, *values], ENTRY))
+
+    def best(self) -> dict[int, np.ndarray]:
+        return {state: shortlist.best() for state, shortlist in self.lists.items()}
+
+    def merge(self, best: dict[int, np.ndarray]) -> None:
+        for state, entries in best.items():
+            self.lists[state].add(entries)
+
+    def table(self, sources: Sources | None) -> pl.DataFrame:
+        """Scores are for the opposite of `current`: for being present, unless the label says so already."""
+        best = self.best()
+        entries = np.concatenate(list(best.values()))
+        classes = [self.dataset.classes[label] for label in entries["label"]]
+        reasons = explain(entries, sources) if sources else ["The model's score alone."] * len(entries)
+        texts = {
+            "image": self.dataset.names(entries["image"]),
+            "label": [entry.id for entry in classes],
+            "name": [entry.name for entry in classes],
+            "current": [STATES[state] for state, some in best.items() for _ in some],
+            "reason": reasons,
+        }
+        scores = {name: np.exp(entries[name]) for name in ("score", "model", "evidence")}
+        return (
+            pl.DataFrame(texts, dict.fromkeys(texts, pl.String))
+            .with_columns(value=pl.lit(None, pl.Int8), **scores)
+            .select("image", "label", "value", "name", "current", pl.col(*scores).fill_nan(None), "reason")
+        )
+
+
+def suggest(
+    trained: TrainedModel, dataset: Dataset, budget: Budget, model_only: bool = False
+) -> pl.DataFrame:
+    """The labels to check, with an empty `value` for `relabel`. All ranks call it."""
+    world, ranking = trained.world, Ranking(dataset, budget)
+    batches = own_batches(len(dataset), world)
+    # Evidence is learnt from the set's own positives, of which a pool of new images has none.
+    use_evidence = not model_only and dataset.labels.totals()[0] > 0
+    with open_sources(trained, dataset) if use_evidence else nullcontext() as sources:
+        beliefs = survey(trained, dataset, sources, batches)
+
+        def rank_own() -> dict[int, np.ndarray]:
+            with progress("Scoring", len(batches)) if world.leads else nullcontext(int) as advance:
+                for some in beliefs:
+                    ranking.add(some)
+                    advance(1)
+            return ranking.best()
+
+        for rank, best in enumerate(world.gather(rank_own)):
+            if rank != world.rank:
+                ranking.merge(best)
+        return ranking.table(sources)
