@@ -11,6 +11,7 @@ import torch
 from dist_train import hardware, model
 from dist_train.config import Config
 from dist_train.exposure import cache, space
+from dist_train.inference import for_inference
 from dist_train.world import World
 from sharding.atomic import atomic
 from sharding.dataset import Dataset
@@ -73,7 +74,7 @@ def _parts(images: int, folder: Path) -> dict[Path, range]:
 
 @torch.inference_mode()
 def _compute(backbone: model.Network, loader: Loader, parts: dict[Path, range], world: World) -> None:
-    backbone.to(world.device).eval()
+    backbone = for_inference(backbone).to(world.device)
     size = model.inference_batch(world.device)
     cuts = [[ids[start : start + size] for start in range(0, len(ids), size)] for ids in parts.values()]
     batches = loader.scan(list(itertools.chain(*cuts)))

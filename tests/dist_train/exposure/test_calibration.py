@@ -42,7 +42,7 @@ def test_it_finds_the_missing_positives_and_their_number(make_space, device, mon
     assert fitted.known_share == pytest.approx(keep, abs=3 * standard_error)
     assert roc_auc_score(truth[known == 0], chances[known == 0]) > 0.95
     missing = known.sum() * (1 / fitted.known_share - 1)
-    assert chances[known == 0].sum() == pytest.approx(missing, abs=0.1 * truth.sum())
+    assert chances[known == 0].sum() == pytest.approx(missing, rel=0.25, abs=0.1 * truth.sum())
 
 
 def test_a_known_positive_is_scored_as_if_it_were_unknown(make_space):

@@ -1,0 +1,30 @@
+"""What the accuracy benchmark runs."""
+
+from typing import NamedTuple
+
+LOSSES = ["ne", "fe", "se", "pasl", "llr", "cse"]
+MASKS = ["coco-paper10", "coco-paper50", "coco-class20", "coco-single", "coco-verified"]
+MASKS += ["cifar-keep10", "cifar-keep50"]
+SHARES = [10, 30, 50, 70, 90]
+PLOTS = [["ne", "wne", "fe", "se", "cse"], ["ls", "se-l", "se-i", "se", "cse"]]
+
+
+class Case(NamedTuple):
+    model: str
+    """`tuned` is the fine-tuned model, `probe` a linear classifier on the backbone's embeddings."""
+    labels: str
+    loss: str
+    seed: int = 0
+
+
+def cases() -> list[Case]:
+    table = [(labels, loss) for labels in MASKS for loss in LOSSES]
+    table += [("coco-full", "cse"), ("cifar-full", "cse")]
+    headline = [pair for pair in table if pair[0] in ("coco-paper10", "coco-full")]
+    plotted = [(f"coco-keep{share}", loss) for share in SHARES for loss in dict.fromkeys(PLOTS[0] + PLOTS[1])]
+    return [
+        *(Case("tuned", *pair) for pair in table),
+        *(Case("tuned", *pair, seed) for seed in (1, 2) for pair in headline),
+        *(Case("tuned", labels, "se-i") for labels in MASKS),
+        *(Case("probe", *pair) for pair in table + plotted),
+    ]

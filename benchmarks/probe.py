@@ -1,0 +1,53 @@
+"""A linear classifier on the backbone's embeddings, trained with the product's losses and evidence."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+
+from dist_train import defaults, losses, metrics, optimiser
+from dist_train.exposure.stage import Sources, open_exposure
+from dist_train.stopwatch import Stopwatch
+from dist_train.world import World
+from sharding.dataset import Dataset
+from sharding.order import Order
+
+RATE = 2e-3
+
+
+def probe(config) -> float:
+    """Validation mAP, with the config's epochs, batch size and schedule."""
+    train, val = Dataset.open(config.data.train), Dataset.open(config.data.val)
+    assert train.classes == val.classes
+    config, world, stopwatch = defaults.resolve(config, len(train)), World(), Stopwatch("probe")
+    features, val_features = (
+        torch.tensor(Sources(dataset, config, world, stopwatch, ExitStack()).space.stored).float()
+        for dataset in (train, val)
+    )
+    mean = features.mean(0)
+    features, val_features = ((some - mean) / (features - mean).std() for some in (features, val_features))
+
+    weights = torch.zeros(features.shape[1], len(train.classes), requires_grad=True)
+    bias = torch.tensor((train.labels.positive_counts() + 1) / (len(train) + 2)).float().logit()
+    groups = [{"params": [weights], "multiplier": 1}, {"params": [bias.requires_grad_()], "multiplier": 10}]
+    adam = torch.optim.AdamW(groups, fused=True)
+    order = Order(len(train), config.train.batch_size, config.train.seed)
+    steps = order.steps_per_epoch * config.train.epochs
+    rounds = order.rounds(range(steps), range(order.batch_size))
+    batches = [ids[real] for part in rounds for ids, real in zip(part.ids, part.real, strict=True)]
+    schedule = config.train.model_copy(update={"learning_rate": RATE})
+    with open_exposure(train, config, world, stopwatch) as exposure:
+        for step, (ids, neighbours) in enumerate(zip(batches, exposure.neighbours(batches), strict=False)):
+            evidence = exposure.evidence(ids, neighbours)
+            context = losses.Context(config.loss, evidence, step // order.steps_per_epoch)
+            labels = torch.from_numpy(train.labels.dense(ids))
+            losses.entry_losses(features[ids] @ weights + bias, labels, context).sum(1).mean().backward()
+            optimiser.set_rate(adam, optimiser.rate_at(step, steps, schedule))
+            adam.step()
+            adam.zero_grad()
+
+    scores, known = (val_features @ weights).detach().numpy(), val.labels.dense(np.arange(len(val)))
+    precisions = metrics.class_precisions(
+        known.nonzero()[1], scores[known != 0], known[known != 0] > 0, len(bias)
+    )
+    return 100 * float(np.nanmean(precisions))

@@ -1,0 +1,30 @@
+"""The COCO and CIFAR-100 samples as data sets, sharded once into a work folder."""
+
+import tarfile
+from pathlib import Path
+
+from sharding.importers.csv import shard_csv
+from sharding.importers.folders import shard_folders
+from sharding.masks import mask
+
+
+def prepare(name: str, data: Path, work: Path) -> Path:
+    """The data set `coco-val`, `coco-full`, `coco-<label file>`, `cifar-val`, `cifar-full`, or
+    `coco-keep<percent>` or `cifar-keep<percent>` for a new mask by the paper's protocol."""
+    out = work / name
+    source, labels = name.split("-")
+    if (out / "manifest.json").exists():
+        return out
+    if labels.startswith("keep"):
+        mask(prepare(f"{source}-full", data, work), out, "paper", keep=int(labels[4:]) / 100)
+    elif source == "coco":
+        images, file = ("val", "val.full.csv") if labels == "val" else ("train", f"train.{labels}.csv")
+        coco = data / "coco"
+        shard_csv(coco / images, coco / file, out, coco / "classes.txt", exhaustive="full" in file)
+    else:
+        folder = work / "cifar100"
+        if not folder.exists():
+            with tarfile.open(data / "cifar100.tar.gz") as archive:
+                archive.extractall(work, filter="data")
+        shard_folders(folder / ("test" if labels == "val" else "train"), out, folder / "superclasses.csv")
+    return out
