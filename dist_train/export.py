@@ -86,7 +86,8 @@ def _write_onnx(body: nn.Module, description: dict[str, Any], path: Path) -> Non
             )
     except torch.onnx.OnnxExporterError as error:
         raise UserError(
-            f"torch cannot turn {description['architecture']} into ONNX ({type(error).__name__}). Pass --no-onnx."
+            f"torch cannot turn {description['architecture']} into ONNX ({type(error).__name__}). "
+            "Pass --no-onnx."
         ) from None
     assert program
     # Each node would carry a stack trace, with the paths of this machine.

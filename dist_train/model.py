@@ -136,7 +136,8 @@ def _load_backbone(body: Any, name: str, file: Path) -> None:
             raise ValueError(f"the model has no {wrong[0]}")
     except Exception as error:  # The file readers and torch each raise their own kinds.
         raise UserError(
-            f"Cannot load weights into {name}: {_cause(error)}\nCheck that {file} holds weights of that model."
+            f"Cannot load weights into {name}: {_cause(error)}\n"
+            f"Check that {file} holds weights of that model."
         ) from None
 
 

@@ -82,7 +82,7 @@ def score(entries: Entries, images: int, dataset: Dataset, scored: np.ndarray, t
     estimate = mean("ap")
     assert estimate is not None
     low, high = metrics.interval(estimate, replicates)
-    summary = {
+    summary: dict[str, Any] = {
         "map": estimate,
         "images": images,
         "classes_scored": int(scored.sum()),

@@ -52,4 +52,4 @@ def _carry_over(network: model.Network, earlier: Run, rows: np.ndarray) -> None:
     stored, shared = read_tensors(earlier.weights), rows >= 0
     for name, layer in network.last_layers().items():
         for key, parameter in layer.named_parameters(name):
-            parameter[shared] = stored[key][rows[shared]]
+            parameter[torch.from_numpy(shared)] = stored[key][rows[shared]]

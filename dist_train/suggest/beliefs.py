@@ -61,7 +61,7 @@ def open_sources(trained: TrainedModel, dataset: Dataset, centre: bool = True) -
 def survey(
     trained: TrainedModel, dataset: Dataset, sources: Sources | None, batches: Sequence[range]
 ) -> Iterator[Beliefs]:
-    """The beliefs about each of this rank's `batches`. All ranks call it, and then iterate at their own pace."""
+    """The beliefs about each of this rank's `batches`. All ranks call it, then iterate by themselves."""
     device = trained.world.device
     columns = hardware.to_device(model_columns(dataset, trained.classes), device)
     fitted = sources.calibration if sources else None

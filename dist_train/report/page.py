@@ -1,0 +1,116 @@
+"""Putting the report together."""
+
+import base64
+import hashlib
+import io
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from dist_train.config import FREE_ON_RESUME
+from dist_train.report import charts
+from dist_train.report.study import Request, Study
+from dist_train.run import Run
+from sharding.atomic import atomic
+from sharding.dataset import Dataset
+from sharding.errors import UserError
+from sharding.images import decode
+
+THUMBNAIL = 176
+
+
+def write_report(folders: Sequence[Path], out: Path, request: Request) -> list[str]:
+    """Returns notes on what had to be left out."""
+    if len(folders) > len(charts.COLOURS):
+        raise UserError(
+            f"A report compares up to {len(charts.COLOURS)} runs, not {len(folders)}. Give fewer."
+        )
+    for folder in folders:
+        Run(folder).describe()
+    names = [folder.resolve().name for folder in folders]
+    if len(set(names)) < len(names):
+        names = list(map(str, folders))
+    studies = [Study(folder, name, request) for folder, name in zip(folders, names, strict=True)]
+    with atomic(out) as scratch:
+        scratch.write_text(_render(studies, request.images), "utf-8", "backslashreplace")
+    return [f"{study.name}: {note}" for study in studies for note in study.notes]
+
+
+def _render(studies: list[Study], images: bool) -> str:
+    files = resources.files(__package__)
+    script = (files / "page.js").read_text("utf-8")
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["number"] = lambda value, form=",": "–" if value is None else format(value, form)
+    first = studies[0].scorecard
+    return environment.from_string((files / "page.html").read_text("utf-8")).render(
+        studies=studies,
+        colours=charts.COLOURS,
+        style=(files / "page.css").read_text("utf-8"),
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        charts={title: _inline("image/svg+xml", svg) for title, svg in charts.draw(studies).items()},
+        gains=[study.scorecard.gain_over(first) if first and study.scorecard else None for study in studies],
+        differences=_differences(studies),
+        table=_class_table(studies),
+        thumbnail=lambda dataset, sample: _thumbnail(dataset, sample) if images and dataset else None,
+    )
+
+
+def _differences(studies: list[Study]) -> dict[str, list[Any]]:
+    """The settings that decide the result and differ. Paths are cut to their last part."""
+    keys = [
+        key
+        for key in studies[0].settings
+        if key in ("data.train", "data.val") or not key.startswith(FREE_ON_RESUME)
+    ]
+    values = {key: [study.settings.get(key) for study in studies] for key in keys}
+    return {
+        key: [Path(value).name if isinstance(value, str) else value for value in row]
+        for key, row in values.items()
+        if len(set(row)) > 1
+    }
+
+
+def _class_table(studies: list[Study]) -> dict[str, Any] | None:
+    """Counts are the first scored run's. Beside them stand its rates, or with several runs each one's AP."""
+    cards = [(study, study.scorecard) for study in studies if study.scorecard]
+    if not cards:
+        return None
+    lead, card = cards[0]
+    known = lead.known_positives()
+    columns: dict[str, list[Any]] = {"class": [row["name"] for row in card.classes]}
+    ids = [row["label"] for row in card.classes]
+    if ids != columns["class"]:
+        columns["id"] = ids
+    columns["group"] = [row["group"] for row in card.classes]
+    columns["training positives"] = [known.get(label) for label in ids]
+    columns |= {
+        f"verified {kind}": [row[kind] for row in card.classes] for kind in ("positives", "negatives")
+    }
+    rates = [("AP", card, "ap")] + [(name, card, name.lower()) for name in ("precision", "recall", "F1")]
+    if len(cards) > 1:
+        rates = [(f"AP, {study.name}", own, "ap") for study, own in cards]
+    table = [
+        {"title": title, "kind": "text" if isinstance(values[0], str) else "count", "values": values}
+        for title, values in columns.items()
+    ]
+    for title, own, key in rates:
+        found = {row["label"]: round(row[key], 2) for row in own.classes if row[key] is not None}
+        table.append({"title": title, "kind": "percent", "values": [found.get(label) for label in ids]})
+    return {"columns": table, "sorted": len(columns)}
+
+
+def _thumbnail(dataset: Dataset, sample: int) -> str:
+    """Encoded anew, which leaves a photo's metadata behind."""
+    pixels = decode(dataset.read(np.array([sample]))[0], THUMBNAIL)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=80)
+    return _inline("image/jpeg", file.getvalue())
+
+
+def _inline(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

@@ -1,0 +1,88 @@
+"""What a run's model and exposure stage believe about the unknown labels, from a sample of the images."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from dist_train import model
+from dist_train.exposure import cache, space
+from dist_train.exposure.stage import EVIDENCE
+from dist_train.run import read_json
+from dist_train.suggest.beliefs import open_sources, survey
+from dist_train.suggest.ranking import Budget, Ranking
+from dist_train.trained import TrainedModel
+from sharding.dataset import Dataset
+
+SAMPLE = 2048
+QUICK_TO_INDEX = 100_000
+BUDGET = Budget(missing=12, wrong=0, per_class=1)
+BINS = 20
+
+
+@dataclass(frozen=True)
+class Unknowns:
+    images: int
+    """How many were looked at."""
+    suggestions: list[dict[str, Any]]
+    """Rows of `suggest`, each with its `sample`."""
+    histogram: np.ndarray | None
+    """[BINS] unknowns in the whole set, by their calibrated chance of being present."""
+    leaning: float | None
+    """Under `se`, the share of the unknowns whose temperature is positive."""
+
+
+def look_at_unknowns(trained: TrainedModel, dataset: Dataset) -> Unknowns:
+    size = model.inference_batch(trained.world.device)
+    starts = range(0, len(dataset), size)
+    chosen = np.unique(np.linspace(0, len(starts) - 1, SAMPLE // size).round().astype(int))
+    batches = [range(len(dataset))[starts[at] : starts[at] + size] for at in chosen]
+    images, ranking, counts = sum(map(len, batches)), Ranking(dataset, BUDGET), np.zeros(BINS)
+    ready = _is_ready(trained, dataset)
+    with open_sources(trained, dataset) if ready else nullcontext() as sources:
+        for beliefs in survey(trained, dataset, sources, batches):
+            ranking.add(beliefs)
+            if beliefs.evidence is not None:
+                counts += (
+                    torch.histc(beliefs.evidence[beliefs.labels == 0].sigmoid(), BINS, 0, 1).cpu().numpy()
+                )
+        rows = ranking.table(sources).to_dicts()
+    return Unknowns(
+        images,
+        [row | {"sample": int(sample)} for row, sample in zip(rows, ranking.best()[0]["image"], strict=True)],
+        counts * len(dataset) / images if counts.any() else None,
+        _leaning(trained, dataset, batches) if ready and trained.config.loss.name.startswith("se") else None,
+    )
+
+
+def _is_ready(trained: TrainedModel, dataset: Dataset) -> bool:
+    """Whether evidence is quick to get. A report is not worth embedding or indexing a large set for."""
+    exposure = trained.config.exposure
+    wanted = {
+        "images": dataset.images_fingerprint,
+        "backbone": exposure.backbone,
+        "image_size": exposure.image_size,
+    }
+    embedded = any(
+        wanted.items() <= read_json(file.with_name("inputs.json")).items()
+        for file in cache.root(exposure.cache_dir).glob(f"*/{space.EMBEDDINGS}")
+    )
+    indexed = trained.run.findings.exists() or len(dataset) <= QUICK_TO_INDEX
+    return embedded and indexed and dataset.labels.totals()[0] > 0
+
+
+def _leaning(trained: TrainedModel, dataset: Dataset, batches: list[range]) -> float | None:
+    positive = total = 0
+    with open_sources(trained, dataset, bool(trained.config.exposure.centre)) as sources:
+        exposure = EVIDENCE[trained.config.loss.name](sources)
+        for ids, neighbours in zip(
+            map(np.array, batches), exposure.neighbours(map(np.array, batches)), strict=False
+        ):
+            temperatures = exposure.evidence(ids, neighbours)
+            assert temperatures is not None
+            unknown = dataset.labels.dense(ids) == 0
+            positive += int((temperatures.cpu().numpy()[unknown] > 0).sum())
+            total += int(unknown.sum())
+    return positive / total if total else None
