@@ -3,7 +3,7 @@
 import sys
 
 from dist_train.arguments import parse
-from sharding.errors import reported
+from dist_train.interrupts import exit_statuses
 
 
 def main() -> None:
@@ -12,7 +12,7 @@ def main() -> None:
             "usage: torchrun ... -m dist_train [CONFIG] [key=value ...]\n`softexposure keys` lists the keys."
         )
         return
-    with reported():
+    with exit_statuses():
         config = parse(sys.argv[1:])
         from dist_train.jobs import train
 

@@ -44,6 +44,12 @@ def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
     return f"{checksum:08x}"
 
 
+def remove_leftovers(folder: Path) -> None:
+    """safetensors writes through a temporary file of its own, which a killed process leaves behind."""
+    for leftover in folder.glob("**/.tmp??????"):
+        leftover.unlink()
+
+
 class Checkpoints:
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder, self.keep = folder, keep
@@ -57,7 +63,11 @@ class Checkpoints:
     def save(self, step: int, state: Mapping[str, torch.Tensor]) -> None:
         """Older checkpoints go only once the new one is whole."""
         self.folder.mkdir(exist_ok=True)
-        write_tensors(self.path(step), state)
+        try:
+            write_tensors(self.path(step), state)
+        except UserError as error:
+            kept = "".join(f" The checkpoint of step {last} is kept." for last in self.steps()[-1:])
+            raise UserError(f"{error}{kept}") from None
         for old in self.steps()[: -self.keep]:
             self.path(old).unlink()
 

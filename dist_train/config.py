@@ -103,14 +103,18 @@ class ExposureConfig(Section):
 
 
 class EngineConfig(Section):
-    name: Literal["ddp"] = "ddp"
+    name: Literal["ddp", "deepspeed"] = "ddp"
     """How ranks share the work of a step."""
+    zero_stage: Annotated[int, Field(ge=1, le=3)] = 2
+    """`deepspeed`: ranks divide the optimiser's state (1), also the gradients (2), also the weights (3)."""
+    activation_checkpointing: bool = False
+    """Compute activations again in the backward pass instead of keeping them, to save memory."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to compute."""
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     """Of the model's arithmetic; weights and losses are float32. `auto`: bfloat16 where it is native."""
-    timeout_seconds: Positive = 600.0
-    """How long a rank waits for the others within a step."""
+    timeout_seconds: Annotated[float, Field(ge=2, le=86_400)] = 600.0
+    """How long a rank waits for the others within a step, or for a sign of life at any other time."""
 
 
 class TrainConfig(Section):
@@ -176,10 +180,25 @@ FREE_ON_RESUME = (
     "exposure.faiss_scratch_mb",
     "exposure.cache_dir",
     "engine.name",
+    "engine.zero_stage",
+    "engine.activation_checkpointing",
     "engine.device",
     "engine.timeout_seconds",
     "train.micro_batch_size",
     "train.validate_every_epochs",
     "checkpoint.",
     "run.",
+)
+
+# Settings that may differ between the hosts of one job. Data sets are compared by their content.
+PER_HOST = (
+    "data.train",
+    "data.val",
+    "data.workers",
+    "data.cache_",
+    "model.weights",
+    "exposure.weights",
+    "exposure.ray_address",
+    "exposure.cache_dir",
+    "run.dir",
 )

@@ -1,7 +1,8 @@
 """Engines: how ranks share the model, the gradients and the optimiser."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from typing import Protocol
 
 import torch
@@ -9,9 +10,12 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_train import optimiser
+from dist_train.batchnorm import RunningStatistics
 from dist_train.config import Config
 from dist_train.model import Network
 from dist_train.world import World
+from dist_train.zero import ZeroEngine
+from sharding.errors import UserError
 
 State = dict[str, Tensor]
 """Whole tensors named `model/NAME` and `optimiser/NAME/MOMENT`, the same for any engine and world size."""
@@ -27,21 +31,32 @@ class Engine(Protocol):
     def weights(self) -> dict[str, Tensor]:
         """The first rank's timm state dict. All ranks call it."""
 
-    def state(self) -> State:
-        """All that is needed to resume, whole on the first rank. All ranks call it."""
+    def moments(self) -> Iterator[tuple[str, str, Tensor]]:
+        """The optimiser's state as parameter name, moment and whole tensor. All ranks run through it."""
 
-    def load(self, state: State) -> None: ...
+    def load_moments(self, name: str, moments: dict[str, Tensor]) -> None:
+        """Take over one parameter's `step` and `optimiser.MOMENTS`."""
+
+    def close(self) -> None: ...
 
 
 class DdpEngine:
     def __init__(self, network: Network, config: Config, world: World) -> None:
         self.network, self.world = network.to(world.device).train(), world
         self.optimiser = optimiser.create(network, config.train)
-        self.trained = {name: value for name, value in network.body.named_parameters() if value.requires_grad}
+        self.trained = optimiser.trained(network)
+        self.statistics = RunningStatistics(network, world)
         self.parallel = None
         if world.size > 1:
+            # DDP sorts its buckets anew after a process's first step, unless it looks for unused parameters.
+            # From three ranks on, that changes the order of a sum, and a resumed run would round otherwise.
+            fixed_buckets = world.size > 2 and world.device.type == "cpu"
+            warnings.filterwarnings("ignore", "find_unused_parameters=True")
             self.parallel = DistributedDataParallel(
-                network, forward_sync_buffers=False, gradient_as_bucket_view=True
+                network,
+                forward_sync_buffers=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=fixed_buckets,
             )
 
     def accumulate(self, images: Tensor, loss: Callable[[Tensor], Tensor], last: bool) -> Tensor:
@@ -58,31 +73,56 @@ class DdpEngine:
         optimiser.set_rate(self.optimiser, learning_rate)
         self.optimiser.step()
         self.optimiser.zero_grad()
+        self.statistics.keep_if(finite)
         return finite
 
     def weights(self) -> dict[str, Tensor]:
-        # Training never reads BatchNorm's running statistics, so ranks exchange them only now.
-        for buffer in self.network.body.buffers():
-            self.world.broadcast(buffer)
+        self.statistics.broadcast()
         return self.network.body.state_dict()
 
-    def state(self) -> State:
-        state = {f"model/{name}": tensor for name, tensor in self.weights().items()}
+    def moments(self) -> Iterator[tuple[str, str, Tensor]]:
         for name, parameter in self.trained.items():
             for moment, tensor in self.optimiser.state[parameter].items():
-                state[f"optimiser/{name}/{moment}"] = tensor
-        return state
+                yield name, moment, tensor
 
-    def load(self, state: State) -> None:
-        body = self.network.body
-        body.load_state_dict({name: state[f"model/{name}"] for name in body.state_dict()})
-        for name, parameter in self.trained.items():
-            if (step := state.get(f"optimiser/{name}/step")) is not None:
-                # The fused kernel takes each moment to be laid out in memory like its parameter.
-                self.optimiser.state[parameter] = {"step": step.to(parameter.device, copy=True)} | {
-                    moment: torch.empty_like(parameter).copy_(state[f"optimiser/{name}/{moment}"])
-                    for moment in optimiser.MOMENTS
-                }
+    def load_moments(self, name: str, moments: dict[str, Tensor]) -> None:
+        parameter = self.trained[name]
+        # The fused kernel takes each moment to be laid out in memory like its parameter.
+        self.optimiser.state[parameter] = {"step": moments["step"].to(parameter.device, copy=True)} | {
+            moment: torch.empty_like(parameter).copy_(moments[moment]) for moment in optimiser.MOMENTS
+        }
+
+    def close(self) -> None:
+        self.parallel = None  # It holds the process group's connections open.
 
 
-ENGINES: dict[str, Callable[[Network, Config, World], Engine]] = {"ddp": DdpEngine}
+ENGINES: dict[str, Callable[[Network, Config, World], Engine]] = {"ddp": DdpEngine, "deepspeed": ZeroEngine}
+
+
+@contextmanager
+def open_engine(network: Network, config: Config, world: World, state: State) -> Iterator[Engine]:
+    """The engine that `config` names, resumed from `state` unless that is empty. `state` is used up."""
+    if config.engine.activation_checkpointing:
+        try:
+            network.body.set_grad_checkpointing(True)
+        except (AssertionError, AttributeError, NotImplementedError):
+            raise UserError(
+                f"{config.model.name} has no activation checkpointing. Lower train.micro_batch_size instead."
+            ) from None
+    if state:
+        network.body.load_state_dict({name: state.pop(f"model/{name}") for name in network.body.state_dict()})
+    with closing(ENGINES[config.engine.name](network, config, world)) as engine:
+        for name in optimiser.trained(network):
+            if f"optimiser/{name}/step" in state:
+                keys = ("step", *optimiser.MOMENTS)
+                engine.load_moments(name, {key: state.pop(f"optimiser/{name}/{key}") for key in keys})
+        yield engine
+
+
+def state_of(engine: Engine, world: World) -> State:
+    """All that is needed to resume, on the first rank. All ranks call it."""
+    state = {f"model/{name}": tensor for name, tensor in engine.weights().items() if world.leads}
+    for name, moment, tensor in engine.moments():
+        if world.leads:
+            state[f"optimiser/{name}/{moment}"] = tensor.cpu()
+    return state

@@ -1,20 +1,15 @@
 """What this machine can do fast, and the settings that let it."""
 
 import ctypes
-import os
 import platform
 
 import numpy as np
 import torch
 
+from dist_train.host import cores
 from sharding.errors import UserError
 
 MAX_WORKERS = 16
-
-
-def cores() -> int:
-    """The cores that this process may use, which under Slurm are fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def choose_device(wanted: str = "auto", local_rank: int = 0) -> torch.device:

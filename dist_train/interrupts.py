@@ -1,11 +1,19 @@
-"""Turning a pre-emption signal or Ctrl-C into an orderly stop."""
+"""How a job ends early: in an orderly stop for a signal, by a user's mistake, or by a fault."""
 
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from sharding.errors import UserError, reported
+
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+MISTAKE = 1
+"""The exit status of a rank that would fail in the same way if it were started again."""
+FAULT = 75
+"""The exit status of a rank that is worth starting again: EX_TEMPFAIL."""
 
 
 class Stopped(SystemExit):
@@ -13,6 +21,10 @@ class Stopped(SystemExit):
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
+
+
+class Fault(UserError):
+    """Another process or host has failed. The command itself is right."""
 
 
 @contextmanager
@@ -29,3 +41,18 @@ def on_signal(handler: Callable[[int], None]) -> Iterator[None]:
 
 def stop_now(number: int) -> None:
     raise Stopped(number)
+
+
+@contextmanager
+def exit_statuses() -> Iterator[None]:
+    """Report errors, and exit so that a launcher can tell a mistake from a fault or a crash."""
+    try:
+        with reported():
+            try:
+                yield
+            except Fault as fault:
+                print(f"error: {fault}", file=sys.stderr)
+                sys.exit(FAULT)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(FAULT)

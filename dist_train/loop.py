@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,9 +13,9 @@ import torch
 from dist_train import hardware, losses, optimiser
 from dist_train.checkpoints import Checkpoints
 from dist_train.config import Config
-from dist_train.engines import Engine
+from dist_train.engines import Engine, state_of
 from dist_train.exposure.stage import Exposure
-from dist_train.interrupts import Stopped, on_signal
+from dist_train.interrupts import on_signal
 from dist_train.steplog import StepLog
 from dist_train.stopwatch import Stopwatch
 from dist_train.world import World
@@ -35,8 +36,8 @@ class Loop:
     stopwatch: Stopwatch
     validate: Callable[[], dict[str, Any]] | None
 
-    def run(self, steps: range) -> None:
-        """Take `steps`, or raise `Stopped` once a signal's checkpoint is saved."""
+    def run(self, steps: range) -> int:
+        """Take `steps` and return 0, or save at a signal and return its number."""
         config, world, order, stopwatch = self.config, self.world, self.order, self.stopwatch
         lanes = share(range(order.batch_size), world.rank, world.size)
         batches = self.loader.train(
@@ -44,7 +45,7 @@ class Loop:
         )
         signals: list[int] = []
         saved_at = time.monotonic()
-        with on_signal(signals.append):
+        with on_signal(signals.append), closing(batches):
             for step in steps:
                 epoch, position = divmod(step, order.steps_per_epoch)
                 if position == 0 or step == steps.start:
@@ -90,7 +91,8 @@ class Loop:
                     saved_at = time.monotonic()
                 if stop and step + 1 < steps.stop:
                     world.say(f"Stopped and saved at step {step + 1}. The same command resumes.")
-                    raise Stopped(stop)
+                    return stop
+        return 0
 
     def _accumulate(self, step: int, batch: Batch, evidence: torch.Tensor | None) -> torch.Tensor:
         """Gradients of this rank's part of the batch. The ranks' mean of the result is the batch's loss."""
@@ -109,7 +111,9 @@ class Loop:
             own = None if evidence is None else evidence[rows]
             context = losses.Context(config.loss, own, epoch, images / count, world.concatenate)
             entries = losses.entry_losses(logits, hardware.to_device(labels[rows], world.device), context)
-            return entries.sum(1) @ hardware.to_device(weights[rows], world.device)
+            total = entries.sum(1) @ hardware.to_device(weights[rows], world.device)
+            # Engines judge a step by its gradient. The factor is 1, or NaN if the loss is not finite.
+            return total * (1 + 0 * total.detach())
 
         values = []
         for number in range(count):
@@ -132,5 +136,5 @@ class Loop:
         with self.stopwatch("checkpoints"):
             self.log.flush()
             self.exposure.keep_answers()
-            state = self.engine.state()
+            state = state_of(self.engine, self.world)
             self.world.lead(lambda: self.checkpoints.save(step, state))

@@ -11,16 +11,19 @@ from dist_train.model import Network
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def trained(network: Network) -> dict[str, torch.nn.Parameter]:
+    return {name: value for name, value in network.body.named_parameters() if value.requires_grad}
+
+
 def create(network: Network, train: TrainConfig) -> torch.optim.AdamW:
     assert train.learning_rate and train.head_learning_rate
     head_multiplier = train.head_learning_rate / train.learning_rate
     heads = {parameter for head in network.heads() for parameter in head.parameters()}
     undecayed: set[str] = getattr(network.body, "no_weight_decay", set)()
     groups = defaultdict(list)
-    for name, parameter in network.body.named_parameters():
-        if parameter.requires_grad:
-            decay = train.weight_decay if parameter.ndim > 1 and name not in undecayed else 0.0
-            groups[head_multiplier if parameter in heads else 1.0, decay].append(parameter)
+    for name, parameter in trained(network).items():
+        decay = train.weight_decay if parameter.ndim > 1 and name not in undecayed else 0.0
+        groups[head_multiplier if parameter in heads else 1.0, decay].append(parameter)
     return torch.optim.AdamW(
         [
             {"params": parameters, "multiplier": multiplier, "weight_decay": decay}

@@ -2,6 +2,8 @@
 
 import os
 import re
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,15 +13,19 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from dist_train import hardware
+from dist_train import hardware, host
 from dist_train.config import EngineConfig
+from dist_train.heartbeat import Heartbeat
+from dist_train.interrupts import Fault
 from sharding.errors import UserError
 
 T = TypeVar("T")
-RENDEZVOUS = "SOFTEXPOSURE_RENDEZVOUS"
-"""Names a URL at which ranks meet, in place of torchrun's address and port."""
+MEETING = timedelta(minutes=5)
+"""The least time that ranks get to start."""
 PATIENCE = timedelta(days=2)
-LOST_PEER = re.compile(r"Connection (closed|reset)|Timed out waiting|Broken pipe")
+LOST_PEER = re.compile(
+    r"Connection (closed|reset)|Timed out waiting|Broken pipe|NCCL communicator was aborted"
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class World:
     host_group: Any = None
     """For small messages within a step, which must not wait for the GPU."""
     patient_group: Any = None
-    """For set-up, in which one rank may work for hours while the others wait."""
+    """For set-up, in which one rank may work for hours while the others wait. The heartbeat guards it."""
 
     @property
     def leads(self) -> bool:
@@ -50,12 +56,12 @@ class World:
             return [work()]
         outcomes: list[Any] = [None] * self.size
         try:
-            outcome: T | UserError = work()
-        except UserError as error:
+            outcome: T | Exception = work()
+        except (UserError, OSError) as error:
             outcome = error
         dist.all_gather_object(outcomes, outcome, self.patient_group)
         for outcome in outcomes:
-            if isinstance(outcome, UserError):
+            if isinstance(outcome, UserError | OSError):
                 raise outcome
         return outcomes
 
@@ -112,17 +118,52 @@ def join(engine: EngineConfig) -> Iterator[World]:
         yield World(device)
         return
     timeout = timedelta(seconds=engine.timeout_seconds)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, os.environ.get(RENDEZVOUS), timeout, size, rank)
+    lost = Fault(
+        f"Rank {rank} lost contact with another rank, which has ended or has been silent for "
+        f"engine.timeout_seconds={engine.timeout_seconds:g}. The same command resumes."
+    )
+    if master := os.environ.get("MASTER_ADDR"):
+        # Gloo would go by the host's name, which many hosts resolve to loopback.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", host.interface(host.own_towards(master)))
     try:
-        groups = [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, PATIENCE)]
-        yield World(device, rank, size, local_size, *groups)
+        store = _meet(rank, size, max(timeout, MEETING))
+        dist.init_process_group(backend_for(device), None, timeout, size, rank, store)
+        votes, patient, pulse = (
+            dist.new_group(None, limit, "gloo") for limit in (timeout, PATIENCE, timeout)
+        )
+        with Heartbeat(pulse, lost, dist.destroy_process_group):
+            yield World(device, rank, size, local_size, votes, patient)
     except RuntimeError as error:
-        if not LOST_PEER.search(str(error)):
-            raise
-        raise UserError(
-            f"Rank {rank} lost contact with another rank, which failed or cannot be reached. "
-            "The same command resumes from the last checkpoint."
-        ) from None
-    finally:
-        dist.destroy_process_group()
+        if isinstance(error, dist.DistNetworkError | dist.DistStoreError) or LOST_PEER.search(str(error)):
+            raise lost from None
+        raise
+
+
+def backend_for(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
+
+
+def _meet(rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """A store of this start's own, once all ranks are there.
+
+    torchrun keeps its store over restarts, and a rank would find the dead ranks' addresses in it. So each
+    rank leaves a new word, and the first rank answers under that word with the name of a new part.
+    """
+    store, _, _ = next(
+        dist.rendezvous(os.environ.get(host.RENDEZVOUS, "env://"), rank, size, timeout=timeout)
+    )
+    store.set_timeout(timeout)
+    word = uuid.uuid4().hex
+    if rank:
+        store.set(f"word/{rank}", word)
+        word = store.get(f"answer/{word}").decode()
+        store.add(f"{word}/arrived", 1)
+    else:
+        deadline = time.monotonic() + timeout.total_seconds()
+        while store.add(f"{word}/arrived", 0) < size - 1:
+            if time.monotonic() > deadline:
+                raise dist.DistStoreError("not all ranks came")
+            for theirs in set(store.multi_get([f"word/{other}" for other in range(1, size)])):
+                store.set(f"answer/{theirs.decode()}", word)
+            time.sleep(0.02)
+    return dist.PrefixStore(word, store)

@@ -71,5 +71,7 @@ def _run(job: str, settings: list[str], ranks: int | None) -> None:
 
             raise typer.Exit(run_ranks([job, *settings], ranks))
     from dist_train import jobs
+    from dist_train.interrupts import exit_statuses
 
-    getattr(jobs, job)(config)
+    with exit_statuses():
+        getattr(jobs, job)(config)

@@ -1,9 +1,13 @@
 """Batches of decoded images: shuffled and augmented for training, or as they lie for inference."""
 
 import math
+import multiprocessing
+import os
 import signal
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -21,6 +25,9 @@ T = TypeVar("T")
 U = TypeVar("U")
 Crop = tuple[float, float, float, float]
 MAX_ASPECT = 4 / 3
+PREFETCH = 4
+"""Pieces that each worker keeps ready, in shared memory."""
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,9 @@ class Loader:
     device: torch.device
     workers: int = 0
 
-    def train(self, order: Order, steps: range, lanes: range, augmentation: Augmentation) -> Iterator[Batch]:
+    def train(
+        self, order: Order, steps: range, lanes: range, augmentation: Augmentation
+    ) -> Generator[Batch, None, None]:
         """What `lanes` hold during `steps`. Each worker decodes its share of the lanes of every batch."""
         workers = min(self.workers, len(lanes))
         pieces = self._load(partial(self._lanes, order, steps, lanes, augmentation), workers)
@@ -120,12 +129,14 @@ class Loader:
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=workers,
-            prefetch_factor=4 if workers else None,
+            prefetch_factor=PREFETCH if workers else None,
             pin_memory=self.device.type == "cuda",
-            worker_init_fn=_leave_signals_to_the_rank,
+            worker_init_fn=_follow_the_rank,
             generator=torch.Generator(),
         )
-        for piece in loader:
+        with _signals_blocked():
+            pieces = iter(loader)
+        for piece in pieces:
             if isinstance(piece, UserError):
                 raise piece
             ids, real, images = piece
@@ -151,10 +162,33 @@ def _unchanged(piece: T) -> T:
     return piece
 
 
-def _leave_signals_to_the_rank(_worker: int) -> None:
-    """A signal to the whole process group must leave the rank its batches, so that it can save."""
-    for number in (signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)
+@contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """Workers inherit the block, so a signal to the whole job leaves the rank its batches until it saves."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _follow_the_rank(_worker: int) -> None:
+    """End on the rank's own SIGTERM or its death: an orphan would hold its sockets and locks open."""
+    rank = multiprocessing.parent_process()
+    assert rank
+    if not hasattr(signal, "sigtimedwait"):  # macOS cannot tell who sent a signal.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # Unless forked, a worker may not have inherited it.
+
+    def watch() -> None:
+        while rank.is_alive():
+            received = signal.sigtimedwait([signal.SIGTERM], 0.1)
+            if received and received.si_pid == rank.pid:
+                break
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _read_ahead(read: Callable[[T], U], items: Iterable[T]) -> Iterator[tuple[T, U]]:

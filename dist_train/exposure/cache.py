@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
+from dist_train import agreement
 from dist_train.world import World
 from sharding.atomic import PARTIAL, atomic
 from sharding.errors import UserError
@@ -41,12 +42,8 @@ def folder(parent: Path, kind: str, world: World, **inputs: Any) -> Path:
                 ) from None
         return path
 
-    def check() -> None:
-        if not path.is_dir():
-            raise UserError(f"Rank {world.rank} cannot see {path}. Put exposure.cache_dir on shared storage.")
-
     path = world.lead(make)
-    world.gather(check)
+    agreement.check_visible(path / "inputs.json", "exposure.cache_dir", world)
     return path
 
 
@@ -65,6 +62,7 @@ def filling(path: Path, world: World) -> Iterator[None]:
                 abandoned.unlink()
 
         world.lead(acquire)
+        agreement.check_shared(path, "exposure.cache_dir", world)
         yield
 
 

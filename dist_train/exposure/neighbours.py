@@ -1,10 +1,11 @@
 """Each image's neighbours: from the table on disk, or from the index, whose answers join the table."""
 
 import itertools
+import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +16,13 @@ from dist_train.exposure.index import Index, LocalIndex, Neighbours
 from dist_train.exposure.pool import open_pool
 from dist_train.exposure.space import Space
 from dist_train.world import World
+from sharding.atomic import PARTIAL
 
 GROUP = 1024
 """Images a lookup, at least. A search reads its whole slice however few images it is for."""
 JOURNAL = 1 << 16
 """New answers that a rank holds before it writes them."""
+ABANDONED_SECONDS = 3600
 
 
 class NeighbourTable:
@@ -74,6 +77,11 @@ class NeighbourTable:
         known.flush()
         for path in journals:
             path.unlink()
+        # Journals are written without the lock, so only its age tells that a partial one is abandoned.
+        for path in self.journals.glob(f".*{PARTIAL}"):
+            with suppress(FileNotFoundError):
+                if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                    path.unlink()
 
 
 class Lookups:

@@ -1,36 +1,31 @@
-"""The index cut into slices, each held by a Ray actor. The only module of training that imports Ray."""
+"""The index cut into slices, each held by a Ray actor."""
 
-import logging
+import itertools
 import math
 import os
 import secrets
-import signal
-import site
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 
-from dist_train import hardware
+from dist_train import hardware, ray_runtime
 from dist_train.config import ExposureConfig
 from dist_train.exposure.index import Neighbours, Slice, merge
 from dist_train.exposure.space import Space
+from dist_train.interrupts import Fault
 from dist_train.world import World
 from sharding.errors import UserError
 from sharding.order import share
 
 ANSWER_SECONDS = 1800
 """Time for an actor to be placed, load its slice and answer."""
-RESTARTS = 100
-OBJECT_STORE_BYTES = 256 << 20
-LONGEST_TEMP_DIR = 24
-"""Ray puts sockets below it, and their paths are limited to 107 bytes."""
+RETRIES = 20
+"""How often one lookup may be cut short by its actor's death."""
 
 
 class SliceActor:
@@ -57,7 +52,9 @@ class Pool:
             try:
                 return merge(self.ray.get(answers, timeout=ANSWER_SECONDS), self.k)
             except self.ray.exceptions.RayError as error:
-                raise UserError(
+                # An exception in an actor would be raised again; a death or a silence may not recur.
+                raised = "Traceback" in str(error) or "creation task" in str(error)
+                raise (UserError if raised else Fault)(
                     f"The actor pool failed: {str(error).strip().splitlines()[-1]}\n"
                     "Each Ray node needs this package, exposure.cache_dir and memory for its slices."
                 ) from None
@@ -71,10 +68,9 @@ def open_pool(space: Space, exposure: ExposureConfig, world: World) -> Iterator[
     namespace = world.lead(lambda: f"softexposure-{uuid.uuid4().hex}")
     names = [f"slice-{number}" for number in range(min(exposure.actors, len(space)))]
     with ExitStack() as stack:
-        if exposure.ray_address:
-            ray = stack.enter_context(_connect(exposure.ray_address, namespace))
-        else:
-            ray = stack.enter_context(_private_ray(namespace, len(names), world))
+        address = exposure.ray_address or stack.enter_context(_private_ray(len(names), world))
+        world.gather(lambda: bool(stack.enter_context(ray_runtime.connect(address, namespace))))
+        ray = ray_runtime.import_ray()
         owned: list[Any] = []
         world.lead(lambda: owned.extend(_create_actors(ray, names, space, exposure)))
         yield Pool(ray, owned or [ray.get_actor(name) for name in names], exposure.k)
@@ -82,7 +78,7 @@ def open_pool(space: Space, exposure: ExposureConfig, world: World) -> Iterator[
 
 
 def _create_actors(ray: Any, names: list[str], space: Space, exposure: ExposureConfig) -> list[Any]:
-    free = ray.available_resources().get("GPU", 0)
+    places, free = _places(ray)
     claim = exposure.actor_gpus
     if claim is None:
         claim = math.floor(1e4 / math.ceil(len(names) / int(free))) / 1e4 if free >= 1 else 0
@@ -91,88 +87,40 @@ def _create_actors(ray: Any, names: list[str], space: Space, exposure: ExposureC
             f"{len(names)} actors claim {claim} of a GPU each, and Ray has {free} free. "
             "Lower exposure.actor_gpus."
         )
-    per_host = math.ceil(len(names) / sum(node["Alive"] for node in ray.nodes()))
-    actor = ray.remote(
-        num_cpus=0,
-        num_gpus=claim,
-        max_restarts=RESTARTS,
-        max_task_retries=RESTARTS,
-        scheduling_strategy="SPREAD",
-    )(SliceActor)
+    per_host = math.ceil(len(names) / len(places))
+    actor = ray.remote(num_cpus=0, num_gpus=claim, max_restarts=-1, max_task_retries=RETRIES)(SliceActor)
     slices = [share(range(len(space)), number, len(names)) for number in range(len(names))]
     return [
-        actor.options(name=name).remote(space.folder, rows, exposure, claim > 0, per_host)
-        for name, rows in zip(names, slices, strict=True)
+        actor.options(name=name, scheduling_strategy=place).remote(
+            space.folder, rows, exposure, claim > 0, per_host
+        )
+        for name, rows, place in zip(names, slices, itertools.cycle(places))
     ]
 
 
+def _places(ray: Any) -> tuple[list[Any], float]:
+    """A scheduling strategy for each node to deal actors to, and the GPUs that they may claim."""
+    strategies = ray.util.scheduling_strategies
+    if reserved := os.environ.get(ray_runtime.PLACEMENT_GROUP):
+        group = strategies.PlacementGroup(ray.PlacementGroupID.from_hex(reserved))
+        places = [strategies.PlacementGroupSchedulingStrategy(group, i) for i in range(group.bundle_count)]
+        return places, sum(bundle.get("GPU", 0) for bundle in group.bundle_specs)
+    nodes = sum(node["Alive"] for node in ray.nodes())
+    return ["SPREAD"] * nodes, ray.available_resources().get("GPU", 0)
+
+
 @contextmanager
-def _private_ray(namespace: str, actors: int, world: World) -> Iterator[Any]:
-    """A Ray that listens on loopback only, wants a token, and contacts nobody."""
+def _private_ray(actors: int, world: World) -> Iterator[str]:
+    """The address of a Ray on loopback, with a token that only the ranks know."""
     if world.local_size < world.size:
         raise UserError(
-            "Ranks on several hosts cannot share a private Ray. "
-            "Set exposure.ray_address to a Ray cluster that spans them, or exposure.actors=0."
+            "Ranks on several hosts cannot share a private Ray. Run `softexposure ray-node` on each and "
+            "set exposure.ray_address, or set exposure.actors=0."
         )
     # Ray reads its token once a process, so a second pool in the same process needs the same one.
     token = world.lead(lambda: os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32))
-    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
+    gpus = torch.cuda.device_count() if world.device.type == "cuda" else 0
     with ExitStack() as stack:
-
-        def start() -> str:
-            parent = None if len(tempfile.gettempdir()) <= LONGEST_TEMP_DIR else "/tmp"
-            home = stack.enter_context(tempfile.TemporaryDirectory("", "ray-", parent, True))
-            # Without this file in its home, a head asks cloud metadata servers where it runs.
-            Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-            with patch.dict(os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase()):
-                ray = stack.enter_context(
-                    _connect(
-                        "local",
-                        namespace,
-                        num_cpus=min(actors, hardware.cores()),
-                        num_gpus=torch.cuda.device_count() if world.device.type == "cuda" else 0,
-                        object_store_memory=OBJECT_STORE_BYTES,
-                        include_dashboard=False,
-                        _temp_dir=home,
-                    )
-                )
-            return ray.get_runtime_context().gcs_address
-
-        address = world.lead(start)
-        yield _import_ray() if world.leads else stack.enter_context(_connect(address, namespace))
-
-
-@contextmanager
-def _connect(address: str, namespace: str, **options: Any) -> Iterator[Any]:
-    ray = _import_ray()
-    if ray.is_initialized():
-        raise UserError("This process is already connected to a Ray. Call ray.shutdown() first.")
-    if address == "local" and ray._private.ray_constants.ENABLE_RAY_CLUSTER:
-        raise UserError(
-            "Ray was imported too early to be kept on loopback. Set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 "
-            "before importing it, or give exposure.ray_address."
-        )
-    on_sigterm = signal.getsignal(signal.SIGTERM)
-    try:
-        try:
-            ray.init(
-                address, namespace=namespace, logging_level=logging.ERROR, log_to_driver=False, **options
-            )
-        except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
-            raise UserError(
-                f"Cannot use Ray at {address}: {str(error).splitlines()[0]}\n"
-                "Check exposure.ray_address, and give the cluster's token in RAY_AUTH_TOKEN_PATH."
-            ) from None
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces it.
-        yield ray
-    finally:
-        ray.shutdown()
-
-
-def _import_ray() -> Any:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    try:
-        import ray
-    except ImportError:
-        raise UserError("Ray is not installed. Install it, or set exposure.actors=0.") from None
-    return ray
+        node = ray_runtime.node(ray_runtime.LOCALHOST, None, min(actors, hardware.cores()), gpus)
+        yield world.lead(lambda: stack.enter_context(node).address)
