@@ -81,10 +81,10 @@ def tabulate(
         raise UserError("--minus-one reads some values as unknown, but --exhaustive allows none. Drop one.")
     paths = plain_paths(names)
     images = lookup(paths, without_suffix(paths)).rename({"key": "image", "at": "row"})
-    spellings = pl.DataFrame([text([c.id for c in classes]), text([c.name for c in classes])])
-    labels = lookup(*spellings.select(plain(pl.all()))).rename({"key": "label", "at": "cls"})
-    frame = rows.frame.with_columns(present=_presence(rows, minus_one))
-    frame = frame.join(images, on="image", how="left").join(labels, on="label", how="left")
+    frame = rows.frame.join(images, on="image", how="left")
+    frame = frame.join(_match_classes(frame["label"].unique(), classes), on="label", how="left")
+    _check_labels_given(rows)
+    frame = frame.with_columns(present=_presence(rows, minus_one))
     matched = LabelRows(rows.source, frame, rows.place)
     _check_classes(matched, classes)
     _check_images(matched, within, skip_missing)
@@ -156,6 +156,7 @@ def _presence(rows: LabelRows, minus_one: MinusOne | None) -> pl.Expr:
                 if number == -1
                 else "Write 1 for present, 0 for absent, or nothing for unknown."
             )
+            remedy += " Remove any column that is not a class." * bool(rows.columns and number is None)
             raise UserError(f"{rows.place(row['line'])}: {row['label']!r} has the value {value!r}. {remedy}")
     return pl.col("value").replace_strict(spelled, return_dtype=pl.Boolean)
 
@@ -167,9 +168,22 @@ def _number(value: str) -> float | None:
         return _WORDS.get(value.casefold())
 
 
-def _check_classes(rows: LabelRows, classes: list[Class]) -> None:
+def _match_classes(labels: pl.Series, classes: list[Class]) -> pl.DataFrame:
+    """`cls` for each `label`: by id, else by name, else by either in another case."""
+    spellings = pl.DataFrame({"id": text([c.id for c in classes]), "name": text([c.name for c in classes])})
+    exact = lookup(*spellings.select(plain(pl.all()))).select(label="key", exact="at")
+    folded = lookup(*spellings.select(plain(pl.all()).str.to_lowercase())).select(lower="key", folded="at")
+    found = labels.to_frame().with_columns(lower=pl.col("label").str.to_lowercase())
+    found = found.join(exact, on="label", how="left").join(folded, on="lower", how="left")
+    return found.select("label", cls=pl.coalesce("exact", "folded"))
+
+
+def _check_labels_given(rows: LabelRows) -> None:
     if row := rows.first((pl.col("label") == "") & (pl.col("value") != "")):
         raise UserError(f"{rows.place(row['line'])} has a value but no label. Fill it in or remove the row.")
+
+
+def _check_classes(rows: LabelRows, classes: list[Class]) -> None:
     if row := rows.first(pl.col("cls").is_null() & (pl.col("label") != "")):
         close = get_close_matches(row["label"], {word for c in classes for word in (c.id, c.name)}, 1)
         guess = f"Did you mean {close[0]!r}? " if close else ""
@@ -178,7 +192,7 @@ def _check_classes(rows: LabelRows, classes: list[Class]) -> None:
             "Correct it, or add it with --classes."
         )
     if row := rows.first((pl.col("cls") == AMBIGUOUS) & pl.col("present").is_not_null()):
-        ids = ", ".join(entry.id for entry in classes if entry.name == row["label"])
+        ids = ", ".join(entry.id for entry in classes if entry.name.lower() == row["label"].lower())
         raise UserError(
             f"{rows.place(row['line'])}: several classes are named {row['label']!r}. Use an id: {ids}."
         )

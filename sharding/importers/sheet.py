@@ -57,7 +57,7 @@ def open_sheet(path: Path, is_header: Callable[[set[str]], bool], expected: str)
             (sum(map(bool, cells)), -number, separator, cells)
             for number, line in enumerate(lines, 1)
             for separator in SEPARATORS
-            if is_header(set(_folded(cells := split(line, separator))))
+            if is_header(set(_folded(cells := _split(line, separator))))
         ]
     if not candidates:
         first = next((line.strip()[:60] for line in lines if line.strip()), "")
@@ -80,7 +80,7 @@ def open_sheet(path: Path, is_header: Callable[[set[str]], bool], expected: str)
     return Sheet(path, header, frame.with_row_index("line", 1 - number))
 
 
-def split(line: str, separator: str) -> list[str]:
+def _split(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
 
 

@@ -160,3 +160,25 @@ def test_relabel_keeps_a_set_exhaustive(shard, file, out, known, tmp_path):
         relabel(out, changes, tmp_path / "other", file("more.txt", "eel\n"))
     with pytest.raises(UserError, match="no value filled in"):
         relabel(out, file("blank.csv", HEADER + "a.jpg,cat,\n"), tmp_path / "other")
+
+
+def test_a_class_list_settles_the_case_of_a_header(shard, file, out, known):
+    shard(WIDE.replace("image,cat,dog", "IMAGE,CAT,Dog"), classes=file("classes.txt", "cat\ndog\n"))
+    assert known(out) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '1,"a, b"\n2,c\n',
+        'Our classes\n\nLabel Name,Display Name,Remarks\n1,"a, b",x\n2,c,\n',
+        "class_name;class_id\ra, b;1\rc;2",
+    ],
+)
+def test_forms_of_a_class_table(file, text):
+    assert [(c.id, c.name) for c in read_classes(file("c.csv", text))] == [("1", "a, b"), ("2", "c")]
+
+
+def test_a_title_over_a_class_table_with_no_header_is_not_taken_for_a_class(file):
+    with pytest.raises(UserError, match="line 1 lacks an id or a name"):
+        read_classes(file("c.csv", "Our classes\n1,a\n"))
