@@ -31,7 +31,9 @@ class Experiment:
 
     def answered(self, rows):
         """`rows` as a person who makes no mistake would fill them in."""
-        rows = rows.select("image", "label").join(self.truth, ["image", "label"], "left", maintain_order="left")
+        rows = rows.select("image", "label").join(
+            self.truth, ["image", "label"], "left", maintain_order="left"
+        )
         return rows.fill_null(0)
 
     def random_entries(self, known, count):

@@ -111,6 +111,7 @@ def open_engine(network: Network, config: Config, world: World, state: State) ->
             ) from None
     if state:
         network.body.load_state_dict({name: state.pop(f"model/{name}") for name in network.body.state_dict()})
+    world.barrier()  # Fetching weights may take one rank longer than an engine's first exchange waits.
     with closing(ENGINES[config.engine.name](network, config, world)) as engine:
         for name in optimiser.trained(network):
             if f"optimiser/{name}/step" in state:

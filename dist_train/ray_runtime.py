@@ -65,7 +65,7 @@ def node(bind: str, head: str | None, cpus: int, gpus: int | None) -> Iterator[N
             temp_dir=folder,
             dashboard_agent_listen_port=0,
             include_dashboard=False,
-            include_log_monitor=False,
+            include_log_monitor=False,  # type: ignore[arg-type]
             no_monitor=True,
         )
         logging.getLogger("ray").setLevel(logging.ERROR)
@@ -113,6 +113,14 @@ def connect(address: str, namespace: str | None = None) -> Iterator[Any]:
         yield ray
     finally:
         ray.shutdown()
+
+
+def reserved_group() -> Any:
+    """The placement group that `launch ray` has made for this job, or None."""
+    ray, reserved = import_ray(), os.environ.get(PLACEMENT_GROUP)
+    from ray.util.placement_group import PlacementGroup
+
+    return PlacementGroup(ray.PlacementGroupID.from_hex(reserved)) if reserved else None
 
 
 def _check_listening(address: str) -> None:

@@ -134,6 +134,11 @@ def join(engine: EngineConfig) -> Iterator[World]:
         with Heartbeat(pulse, lost, dist.destroy_process_group):
             yield World(device, rank, size, local_size, votes, patient)
     except RuntimeError as error:
+        if "connectFullMesh" in str(error):
+            raise Fault(
+                f"Rank {rank} cannot connect to another rank. Unless that one has died, name the interface "
+                "that joins the hosts in GLOO_SOCKET_IFNAME, and let their firewalls pass it."
+            ) from None
         if isinstance(error, dist.DistNetworkError | dist.DistStoreError) or LOST_PEER.search(str(error)):
             raise lost from None
         raise

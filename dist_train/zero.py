@@ -34,7 +34,7 @@ class ZeroEngine:
         self.deepspeed = deepspeed = _import_deepspeed(world.device)
         self.world, self.stage, self.stack = world, config.engine.zero_stage, ExitStack()
         # ZeRO lays parameters end to end in their logical order.
-        self.network = network.to(world.device).to(memory_format=torch.contiguous_format).train()  # type: ignore[call-overload]
+        self.network = network.to(world.device).to(memory_format=torch.contiguous_format).train()
         self.optimiser = optimiser.create(network, config.train)
         self.trained = optimiser.trained(network)
         self._prepare_group(timedelta(seconds=config.engine.timeout_seconds))
@@ -140,7 +140,7 @@ def _import_deepspeed(device: torch.device) -> Any:
         raise UserError(
             "DeepSpeed is not installed. Install the package's `deepspeed` extra, or set engine.name=ddp."
         ) from None
-    # On a CPU it would compile this operator, which only inference uses, under a lock that a crash leaves.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # We use none of its native operators. Probing and building them takes a compiler or the CUDA toolkit.
+    deepspeed.ops.__compatible_ops__ = {}
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     return deepspeed

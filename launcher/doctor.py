@@ -51,7 +51,7 @@ def _versions(config: Config) -> str:
     for wanted in map(Requirement, metadata.requires("softexposure") or []):
         if wanted.marker and not wanted.marker.evaluate(extra):
             continue
-        version = _version(wanted.name) or (wanted.name == "faiss-cpu" and _version("faiss-gpu"))
+        version = _version(wanted.name) or _version(wanted.name.replace("faiss-cpu", "faiss-gpu"))
         if not version or not wanted.specifier.contains(version, prereleases=True):
             raise UserError(
                 f"{wanted.name} is {version or 'missing'}. pip install '{wanted.name}{wanted.specifier}'"

@@ -38,6 +38,7 @@ class NeighbourTable:
         self.folder = cache.folder(space.folder, "neighbours", world, k=k, centre=space.centre)
         self.journals = self.folder / "journals"
         self.fresh: list[np.ndarray] = []
+        world.lead(self._sweep)
         self.fold()
 
     def complete(self) -> bool:
@@ -77,9 +78,11 @@ class NeighbourTable:
         known.flush()
         for path in journals:
             path.unlink()
-        # Journals are written without the lock, so only its age tells that a partial one is abandoned.
+
+    def _sweep(self) -> None:
+        """Journals are written without the lock, so only its age tells that a partial one is abandoned."""
         for path in self.journals.glob(f".*{PARTIAL}"):
-            with suppress(FileNotFoundError):
+            with suppress(OSError):
                 if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
                     path.unlink()
 

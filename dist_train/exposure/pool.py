@@ -78,7 +78,8 @@ def open_pool(space: Space, exposure: ExposureConfig, world: World) -> Iterator[
 
 
 def _create_actors(ray: Any, names: list[str], space: Space, exposure: ExposureConfig) -> list[Any]:
-    places, free = _places(ray)
+    group = ray_runtime.reserved_group()
+    free = sum(part.get("GPU", 0) for part in (group.bundle_specs if group else [ray.available_resources()]))
     claim = exposure.actor_gpus
     if claim is None:
         claim = math.floor(1e4 / math.ceil(len(names) / int(free))) / 1e4 if free >= 1 else 0
@@ -87,6 +88,7 @@ def _create_actors(ray: Any, names: list[str], space: Space, exposure: ExposureC
             f"{len(names)} actors claim {claim} of a GPU each, and Ray has {free} free. "
             "Lower exposure.actor_gpus."
         )
+    places = _places(ray, group, claim > 0)
     per_host = math.ceil(len(names) / len(places))
     actor = ray.remote(num_cpus=0, num_gpus=claim, max_restarts=-1, max_task_retries=RETRIES)(SliceActor)
     slices = [share(range(len(space)), number, len(names)) for number in range(len(names))]
@@ -98,15 +100,18 @@ def _create_actors(ray: Any, names: list[str], space: Space, exposure: ExposureC
     ]
 
 
-def _places(ray: Any) -> tuple[list[Any], float]:
-    """A scheduling strategy for each node to deal actors to, and the GPUs that they may claim."""
+def _places(ray: Any, group: Any, on_gpus: bool) -> list[Any]:
+    """A scheduling strategy for each node that actors are dealt to."""
     strategies = ray.util.scheduling_strategies
-    if reserved := os.environ.get(ray_runtime.PLACEMENT_GROUP):
-        group = strategies.PlacementGroup(ray.PlacementGroupID.from_hex(reserved))
-        places = [strategies.PlacementGroupSchedulingStrategy(group, i) for i in range(group.bundle_count)]
-        return places, sum(bundle.get("GPU", 0) for bundle in group.bundle_specs)
-    nodes = sum(node["Alive"] for node in ray.nodes())
-    return ["SPREAD"] * nodes, ray.available_resources().get("GPU", 0)
+    if group:
+        return [
+            strategies.PlacementGroupSchedulingStrategy(group, node) for node in range(group.bundle_count)
+        ]
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+    if on_gpus:
+        return ["SPREAD"] * len(nodes)
+    # Ray would put actors that claim nothing all on one node. `soft` lets them move when theirs dies.
+    return [strategies.NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes]
 
 
 @contextmanager

@@ -9,11 +9,12 @@ from tests.cluster.hosts import two_hosts
 
 
 @pytest.fixture
-def hosts(tmp_path):
+def hosts(tmp_path, monkeypatch):
     """Two hosts on a network of their own, which share the file system."""
     programs = all(map(shutil.which, ["unshare", "nsenter", "ip", "strace", "cc"]))
     if os.geteuid() or not programs or subprocess.run(["unshare", "--net", "true"]).returncode:
         pytest.skip("needs root with namespaces, unshare, nsenter, ip, strace and cc")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     with two_hosts(tmp_path) as pair:
         yield pair
 

@@ -32,7 +32,8 @@ class Program:
 
     def wait_for(self, pattern):
         until(lambda: re.search(pattern, self.output()) or self.process.poll() is not None, self.output)
-        assert (found := re.search(pattern, self.output())), self.output()
+        found = re.search(pattern, self.output())
+        assert found, self.output()
         return found
 
     def wait(self):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from dist_train import model
 from sharding.errors import UserError
@@ -32,3 +33,36 @@ def test_a_mistyped_model_gets_a_suggestion():
 def test_weights_of_another_model_are_refused(tiny):
     with pytest.raises(UserError, match="holds weights of that model"):
         model.create("resnet18", 5, 32, torch.float32, pretrained=True, weights=tiny["exposure.weights"])
+
+
+@pytest.mark.parametrize(("change", "complaint"), [("drop", "lacks layer2"), ("add", "has no layer9")])
+def test_weights_that_fit_only_in_part_are_refused(tiny, tmp_path, change, complaint):
+    weights = load_file(tiny["exposure.weights"])
+    if change == "drop":
+        del weights["layer2.0.conv1.weight"]
+    else:
+        weights["layer9.weight"] = torch.zeros(1)
+    save_file(weights, file := tmp_path / "weights.safetensors")
+    with pytest.raises(UserError, match=complaint):
+        model.create("test_resnet", 5, 32, torch.float32, pretrained=True, weights=str(file))
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_efficientnet"])
+@pytest.mark.parametrize("classes", [0, 1000])
+def test_a_file_loads_whatever_its_classifier_and_image_size(name, classes, tmp_path):
+    source = model.create(name, 7, 32, torch.float32, pretrained=False).body
+    torch.save(source.state_dict(), file := tmp_path / "weights.pt")
+    body = model.create(name, classes, 64, torch.float32, pretrained=False, weights=str(file)).body
+    first = source.pretrained_cfg["first_conv"]
+    assert torch.equal(body.get_submodule(first).weight, source.get_submodule(first).weight)
+
+
+def test_a_pickle_is_not_executed(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return (tmp_path / "sprung").touch, ()
+
+    torch.save({"conv1.weight": Trap()}, file := tmp_path / "weights.pt")
+    with pytest.raises(UserError, match="Cannot load weights"):
+        model.create("test_resnet", 5, 32, torch.float32, pretrained=True, weights=str(file))
+    assert not (tmp_path / "sprung").exists()

@@ -1,0 +1,147 @@
+"""Kill random processes of one run, again and again, and compare its end with an unbroken run's.
+
+    python -m benchmarks.soak [--kills 100] [--ranks 2] [key=value ...]
+
+Every kill is a SIGKILL, to a rank, a loader, a pool actor or a process of Ray itself. Whenever the job has
+ended, the same settings start it again. Ranks are forked from a process that has imported torch.
+"""
+
+import argparse
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import timm
+import torch
+from safetensors.torch import save_file
+
+from dist_train.interrupts import MISTAKE
+from launcher.drawings import draw_set
+from sharding.importers.csv import shard_csv
+from sharding.masks import mask
+from tests.cluster.forked import Ranks, gone, steps_logged, until
+from tests.cluster.plants import ask_for_each_batch, same_bits
+
+IMAGES, BATCH = 1500, 16
+STEPS_A_KILL = 10
+"""The run's length. It gains fewer steps than this between two kills."""
+EARLY_SHARE = 0.3
+"""Of the starts, these are hit within their first seconds, wherever they are."""
+
+
+def prepare(folder, kills):
+    """The settings of a small job that uses every part: loaders, embeddings, the pool, BatchNorm."""
+    draw_set(folder / "drawn", IMAGES, 0)
+    shard_csv(folder / "drawn/images", folder / "drawn/labels.csv", folder / "full", None, True)
+    mask(folder / "full", folder / "partial", "paper", keep=0.5)
+    torch.manual_seed(0)
+    save_file(timm.create_model("test_resnet").state_dict(), folder / "backbone.safetensors")
+    settings = {
+        "data.train": folder / "partial",
+        "data.image_size": 32,
+        "data.workers": 1,
+        "model.name": "test_resnet",
+        "model.pretrained": False,
+        "loss.name": "se",
+        "exposure.backbone": "test_resnet",
+        "exposure.weights": folder / "backbone.safetensors",
+        "exposure.image_size": 32,
+        "exposure.actors": 2,
+        "engine.device": "cpu",
+        "train.batch_size": BATCH,
+        "train.epochs": 1 + kills * STEPS_A_KILL * BATCH // IMAGES,
+        "checkpoint.every_steps": 2,
+    }
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def processes_by_kind(ranks):
+    kinds = defaultdict(list)
+    for rank in range(len(ranks.processes)):
+        with suppress(psutil.Error):
+            first, *others = ranks.family(rank)
+            kinds["rank"].append(first)
+            for process in others:
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    forked, actor = process.cmdline() == first.cmdline(), "Slice" in process.name()
+                    kinds["loader" if forked else "actor" if actor else "ray"].append(process)
+    return kinds
+
+
+def advance(ranks, run, steps):
+    """Wait until the job has logged so many more steps, or has ended."""
+    goal = steps_logged(run) + steps
+    until(lambda: steps_logged(run) >= goal or not ranks.running(), ranks.output)
+
+
+def torment(words, count, run, kills, chance):
+    """Returns the kills by kind of process, and the number of starts."""
+    killed, starts, seen = Counter(), 0, set()
+    while killed.total() < kills:
+        ranks, starts = Ranks(words, count, ask_for_each_batch), starts + 1
+        try:
+            if starts <= 3 or chance.random() < EARLY_SHARE:
+                time.sleep(chance.uniform(0, 3))
+            else:
+                advance(ranks, run, chance.randint(1, 4))
+            while ranks.running() and killed.total() < kills:
+                time.sleep(chance.uniform(0, 0.1))
+                if kinds := processes_by_kind(ranks):
+                    seen.update(*kinds.values())
+                    kind = chance.choice(sorted(kinds))
+                    with suppress(psutil.NoSuchProcess):
+                        chance.choice(kinds[kind]).kill()
+                        killed[kind] += 1
+                        print(f"kill {killed.total()}: {kind}, after step {steps_logged(run)}", flush=True)
+                advance(ranks, run, 4)
+        finally:
+            ranks.kill()
+        if MISTAKE in ranks.wait():
+            sys.exit(f"A kill was reported as a mistake:\n{ranks.output()}")
+        if (run / "model.safetensors").exists() and killed.total() < kills:
+            sys.exit(f"The run has finished after only {killed.total()} kills. Raise train.epochs.")
+    gone(seen)
+    return killed, starts
+
+
+def losses(run):
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [(row["step"], row["loss"]) for row in rows]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("settings", nargs="*", metavar="key=value")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="soak-") as name:
+        folder = Path(name)
+        common = prepare(folder, options.kills) + options.settings
+        broken, unbroken = (
+            [*common, f"run.dir={folder / run}", f"exposure.cache_dir={folder / run}-cache"]
+            for run in ("broken", "unbroken")
+        )
+        killed, starts = torment(
+            broken, options.ranks, folder / "broken", options.kills, random.Random(options.seed)
+        )
+        for words in (broken, unbroken):
+            Ranks([*words, "checkpoint.every_steps="], options.ranks).finish(patience=3600)
+        assert same_bits(folder / "broken", folder / "unbroken")
+        assert losses(folder / "broken") == losses(folder / "unbroken")
+        kinds = ", ".join(f"{count} {kind}" for kind, count in killed.most_common())
+        print(
+            f"{killed.total()} kills ({kinds}) in {starts} starts over {steps_logged(folder / 'broken')} steps: "
+            "every weight and every step's loss equal the unbroken run's, bit for bit."
+        )
+
+
+if __name__ == "__main__":
+    main()
