@@ -88,8 +88,10 @@ class ExposureConfig(Section):
     """The distance, between embeddings of unit length, that temperatures are made from."""
     centre: bool | None = None
     """Subtract the mean embedding before scaling to unit length. Default: for all but `se`."""
+    recall: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of true neighbours that a CPU must find. Default: 1, and 0.95 above 200,000 images."""
     search: Literal["auto", "faiss", "torch"] = "auto"
-    """The search back end. Both give the same neighbours."""
+    """The back end of exact search. Both give the same neighbours."""
     actors: Annotated[int, Field(ge=0, le=1024)] = 0
     """Cut the index into this many slices, each held by a Ray actor. With 0, each rank holds it whole."""
     ray_address: str | None = None

@@ -12,6 +12,8 @@ HEAD_RATE = 9e-3
 BY_SIZE = [(20_000, 0.8, 3e-3), (200_000, 0.4, 1e-3), (math.inf, 0.0, 5e-4)]
 WITHOUT_BATCHNORM = 1 / 20
 """Transformers and ConvNeXts lose what they know at rates that BatchNorm absorbs."""
+EXACT_NEIGHBOURS = 200_000
+"""Up to so many images, an exact search costs little beside embedding them."""
 
 
 def resolve(config: Config, images: int) -> Config:
@@ -36,4 +38,5 @@ def _recipe(config: Config, images: int) -> dict[str, Any]:
         "train.learning_rate": round(rate, 9),
         "train.head_learning_rate": round(head_rate, 9),
         "model.frozen": frozen,
+        "exposure.recall": 1.0 if images <= EXACT_NEIGHBOURS else 0.95,
     }

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from dist_train import optimiser
 from dist_train.batchnorm import RunningStatistics
 from dist_train.config import Config
+from dist_train.inference import fold_frozen
 from dist_train.model import Network
 from dist_train.world import World
 from dist_train.zero import ZeroEngine
@@ -102,6 +103,9 @@ ENGINES: dict[str, Callable[[Network, Config, World], Engine]] = {"ddp": DdpEngi
 @contextmanager
 def open_engine(network: Network, config: Config, world: World, state: State) -> Iterator[Engine]:
     """The engine that `config` names, resumed from `state` unless that is empty. `state` is used up."""
+    if state:
+        network.body.load_state_dict({name: state.pop(f"model/{name}") for name in network.body.state_dict()})
+    fold_frozen(network)
     if config.engine.activation_checkpointing:
         try:
             network.body.set_grad_checkpointing(True)
@@ -109,8 +113,6 @@ def open_engine(network: Network, config: Config, world: World, state: State) ->
             raise UserError(
                 f"{config.model.name} has no activation checkpointing. Lower train.micro_batch_size instead."
             ) from None
-    if state:
-        network.body.load_state_dict({name: state.pop(f"model/{name}") for name in network.body.state_dict()})
     world.barrier()  # Fetching weights may take one rank longer than an engine's first exchange waits.
     with closing(ENGINES[config.engine.name](network, config, world)) as engine:
         for name in optimiser.trained(network):

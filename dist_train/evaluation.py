@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from dist_train import hardware, model, scorecard
+from dist_train.inference import for_inference
 from dist_train.scorecard import Entries, Scorecard
 from dist_train.world import World
 from sharding.classes import Class, match
@@ -53,7 +54,7 @@ class Evaluation:
 
     def scorecard(self, network: model.Network) -> Scorecard:
         """All ranks call it."""
-        parts = self.world.gather(lambda: self._verified(model.for_scoring(network)))
+        parts = self.world.gather(lambda: self._verified(for_inference(network)))
         images = sum(count for count, _ in parts)
         entries = _joined([chunk for _, chunks in parts for chunk in chunks])
         del parts

@@ -1,27 +1,60 @@
-"""Faster copies of a model that will not learn any more."""
+"""Faster forms of the layers that will not learn any more."""
 
 import copy
 
-from torch import fx, nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from dist_train.model import Network
 
 
 def for_inference(network: Network) -> Network:
-    """A copy in evaluation mode, with each BatchNorm folded into the convolution before it."""
+    """The copy of a model that embedding, validation, `evaluate`, `predict` and `suggest` all run."""
     network = copy.deepcopy(network).eval().requires_grad_(False)
-    body = network.body
-    for convolution, norm in _foldable(body):
-        body.set_submodule(convolution, fuse_conv_bn_eval(*map(body.get_submodule, (convolution, norm))))
-        # timm's BatchNormAct2d holds its activation, which must stay.
-        body.set_submodule(norm, getattr(body.get_submodule(norm), "act", nn.Identity()))
+    fold_frozen(network)
     # Autocast would convert these weights again for every batch. The classifier computes in float32.
     heads = {layer for head in network.heads() for layer in head.modules()}
-    for layer in body.modules():
+    for layer in network.body.modules():
         if type(layer) in (nn.Conv2d, nn.Linear) and layer not in heads:
             layer.to(network.precision)
     return network
+
+
+@torch.no_grad()
+def fold_frozen(network: Network) -> None:
+    """Fold each frozen BatchNorm into the frozen convolution before it. The state dict stays as it is."""
+    for convolution, norm in _foldable(network.body):
+        learns = any(value.requires_grad for value in (*convolution.parameters(), *norm.parameters()))
+        if learns or norm.training or norm.running_mean is None or norm.running_var is None:
+            continue
+        weight, bias = fuse_conv_bn_weights(
+            convolution.weight,
+            convolution.bias,
+            norm.running_mean,
+            norm.running_var,
+            norm.eps,
+            norm.weight,
+            norm.bias,
+        )
+        for name, tensor in (("folded_weight", weight), ("folded_bias", bias)):
+            convolution.register_buffer(name, tensor.data.to(network.precision), persistent=False)
+        convolution.__class__, norm.__class__ = _FoldedConvolution, _FoldedNorm
+
+
+class _FoldedConvolution(nn.Conv2d):
+    folded_weight: Tensor
+    folded_bias: Tensor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.folded_weight, self.folded_bias)
+
+
+class _FoldedNorm(nn.BatchNorm2d):
+    def forward(self, input: Tensor) -> Tensor:
+        for layer in self.children():  # timm's BatchNormAct2d holds its activation.
+            input = layer(input)
+        return input
 
 
 class _Tracer(fx.Tracer):
@@ -30,19 +63,18 @@ class _Tracer(fx.Tracer):
         return isinstance(module, nn.BatchNorm2d) or not holds_norm
 
 
-def _foldable(body: nn.Module) -> list[tuple[str, str]]:
-    """Names of each plain convolution and the BatchNorm that alone reads its output."""
+def _foldable(body: nn.Module) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:
+    """Each plain convolution with the BatchNorm that alone reads its output."""
     try:
         calls = [node for node in _Tracer().trace(body).nodes if node.op == "call_module"]
     except (fx.proxy.TraceError, TypeError, RuntimeError):  # Its control flow depends on its input.
         return []
     names = [node.target for node in calls]
+    layers = {node: body.get_submodule(node.target) for node in calls if names.count(node.target) == 1}
     return [
-        (node.target, reader.target)
-        for node in calls
-        if type(body.get_submodule(node.target)) is nn.Conv2d and len(node.users) == 1
-        for reader in node.users
-        if reader in calls
-        and type(body.get_submodule(reader.target)).__name__ in ("BatchNorm2d", "BatchNormAct2d")
-        and names.count(node.target) == names.count(reader.target) == 1
+        (layer, norm)
+        for node, layer in layers.items()
+        if type(layer) is nn.Conv2d and len(node.users) == 1
+        for norm in map(layers.get, node.users)
+        if isinstance(norm, nn.BatchNorm2d) and type(norm).__name__ in ("BatchNorm2d", "BatchNormAct2d")
     ]

@@ -69,10 +69,12 @@ class Network(nn.Module):
         stages = [stage for stage in stages if any(parameter.ndim > 1 for parameter in stage)]
         for parameter in itertools.chain(*stages[: round(share * len(stages))]):
             parameter.requires_grad_(False)
-        for module in self.body.modules():
-            own = list(module.parameters(recurse=False))
-            if own and not any(parameter.requires_grad for parameter in own) and not list(module.children()):
-                self.frozen.append(module)
+        self.frozen = [
+            module
+            for module in self.body.modules()
+            if hasattr(module, "running_mean") and module.weight is not None
+            if not module.weight.requires_grad
+        ]
         self.train(self.training)
 
     def train(self, mode: bool = True) -> "Network":
@@ -111,11 +113,6 @@ def size_arguments(name: str, image_size: int) -> dict[str, int]:
     """What timm must be told to build the model for images of this size."""
     known = _describe(name)
     return {"img_size": image_size} if known and known.fixed_input_size else {}
-
-
-def for_scoring(network: Network) -> nn.Module:
-    """The one form of a model that validation, `evaluate`, `predict` and `suggest` all run."""
-    return network.eval()
 
 
 def _load_backbone(body: Any, name: str, file: Path) -> None:
@@ -171,6 +168,6 @@ def _describe(name: str) -> Any:
     return timm.get_pretrained_cfg(name)
 
 
-def inference_batch(device: torch.device) -> int:
+def inference_batch(device: torch.device, image_size: int = 224) -> int:
     """A CPU is fastest while a batch's activations stay in its cache."""
-    return 128 if device.type == "cuda" else 16
+    return 128 if device.type == "cuda" else min(max(16 * 224**2 // image_size**2, 16), 128)

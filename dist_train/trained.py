@@ -15,6 +15,7 @@ from dist_train.arguments import configure
 from dist_train.checkpoints import read_tensors
 from dist_train.config import Config
 from dist_train.evaluation import Evaluation, check_finite
+from dist_train.inference import for_inference
 from dist_train.run import Run
 from dist_train.scorecard import Scorecard
 from dist_train.world import World, join
@@ -61,7 +62,7 @@ class TrainedModel:
                 f"{run.weights} is not the model that {run.description} describes. Restore both."
             ) from None
         self.network = network.to(world.device).eval()
-        self._scorer = model.for_scoring(self.network)
+        self._scorer = for_inference(self.network)
 
     def predict(self, files: Iterable[str | os.PathLike[str]]) -> np.ndarray:
         """float32 [files, C] scores from 0 to 1."""

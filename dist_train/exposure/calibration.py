@@ -47,11 +47,16 @@ class Calibration:
     def chances(self, smoothed: Tensor) -> Tensor:
         """[B, C] the chance that a class is present, given that it is not a known positive."""
         columns = _evidence((smoothed - self.centre) @ self.weights, self.log_priors)
-        logits = torch.zeros_like(columns[0])
-        for column, coefficient in zip(columns, self.coefficients, strict=True):
+        logits = columns[0] * self.coefficients[0]
+        for column, coefficient in zip(columns[1:], self.coefficients[1:], strict=True):
             logits.addcmul_(column, coefficient)
-        present = (logits.sigmoid_() / self.known_share).clamp_(max=MAX_CHANCE)
-        return (1 - self.known_share) * present / (1 - self.known_share * present)
+        # With p = e/ρ, the chance (1 - ρ)p / (1 - ρp) is the odds of e over the odds of ρ.
+        most = _logit(MAX_CHANCE * self.known_share)
+        return logits.clamp_(max=most).sub_(_logit(self.known_share)).exp_()
+
+
+def _logit(chance: float) -> float:
+    return math.log(chance / (1 - chance))
 
 
 def smooth(space: Space, ids: np.ndarray, neighbours: Neighbours) -> Tensor:
@@ -89,11 +94,9 @@ def calibrate(space: Space, labels: LabelTable, lookup: Callable[[np.ndarray], N
 
 
 def _evidence(scores: Tensor, log_priors: Tensor) -> tuple[Tensor, ...]:
-    """Five [B, C] columns. The log-sum-exp makes an image's classes compete."""
+    """Five columns that broadcast to [B, C]. The log-sum-exp makes an image's classes compete."""
     rivals = scores.logsumexp(1, keepdim=True)
-    return torch.broadcast_tensors(
-        scores, scores.clamp(min=0).sqrt_(), log_priors, rivals, scores.new_ones(())
-    )
+    return scores, scores.clamp(min=0).sqrt_(), log_priors, rivals, scores.new_ones(())
 
 
 class _Ridge:
@@ -144,7 +147,9 @@ def _sample_entries(
         scores, known = ridge.scores(ids, vectors), hardware.to_device(ridge.labels.dense(ids), device)
         chances = (rate / 2 * scores.clamp(0, 5).exp_()).clamp_(max=1).masked_fill_(known > 0, 1)
         kept = (torch.rand(scores.shape, generator=generator, device=device) < chances).nonzero(as_tuple=True)
-        evidence = torch.stack([column[kept] for column in _evidence(scores, log_priors)], 1)
+        evidence = torch.stack(
+            [column.expand_as(scores)[kept] for column in _evidence(scores, log_priors)], 1
+        )
         yield evidence, (known[kept] > 0).float(), 1 / chances[kept], scores[known < 0]
 
 

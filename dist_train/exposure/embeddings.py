@@ -75,7 +75,7 @@ def _parts(images: int, folder: Path) -> dict[Path, range]:
 @torch.inference_mode()
 def _compute(backbone: model.Network, loader: Loader, parts: dict[Path, range], world: World) -> None:
     backbone = for_inference(backbone).to(world.device)
-    size = model.inference_batch(world.device)
+    size = model.inference_batch(world.device, loader.size)
     cuts = [[ids[start : start + size] for start in range(0, len(ids), size)] for ids in parts.values()]
     batches = loader.scan(list(itertools.chain(*cuts)))
     reported = time.monotonic()

@@ -8,10 +8,12 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
+from torch.nn.functional import embedding
 
 from dist_train import hardware
 from dist_train.config import ExposureConfig
 from dist_train.exposure import search
+from dist_train.exposure.cells import Cells
 from dist_train.exposure.space import Space
 
 T = TypeVar("T")
@@ -42,19 +44,28 @@ def merge(candidates: Sequence[Neighbours], k: int) -> Neighbours:
 
 
 class Slice:
-    """Exact search in `rows` of the embeddings.
+    """Search in `rows` of the embeddings: in all of them, or in the nearest of the cells in that file.
 
     The back end only proposes candidates. They are ranked by inner products that are computed pair by
     pair, so an answer does not depend on the back end, the cut into slices or the other queries.
     """
 
-    def __init__(self, folder: Path, rows: range, exposure: ExposureConfig, device: torch.device) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        rows: range,
+        exposure: ExposureConfig,
+        device: torch.device,
+        cells: Path | None = None,
+    ) -> None:
         self.k, self.first = exposure.k, rows.start
         self.space = Space(folder, bool(exposure.centre), device)
-        self.vectors = torch.empty(len(rows), self.space.width, device=device)
+        self.vectors = torch.empty(len(rows), self.space.width, dtype=torch.float16, device=device)
         for ids, vectors in self.space.blocks(rows):
             self.vectors[ids[0] - rows.start : ids[-1] + 1 - rows.start] = vectors
-        self.search = search.create(exposure.search, self.vectors, exposure.faiss_scratch_mb)
+        self.search = search.create(
+            exposure.search, self.vectors, exposure.faiss_scratch_mb, Cells.load(cells) if cells else None
+        )
 
     def lookup(self, ids: np.ndarray, embeddings: np.ndarray) -> Neighbours:
         """Neighbours of images, given with their [B, D] stored embeddings. None is its own neighbour."""
@@ -65,12 +76,15 @@ class Slice:
         limit = min(len(self.vectors), search.MAX_CANDIDATES)
         scores, rows = self.search(queries, min(count, limit))
         step = max(RERANK_FLOATS[rows.device.type] // (rows.shape[1] * self.space.width), 1)
-        pairs = zip(queries.split(step), rows.split(step), strict=True)
-        exact = torch.cat([self.vectors[some].mul_(query[:, None]).sum(2) for query, some in pairs])
+        pairs = zip(queries.split(step), rows.clamp(min=0).split(step), strict=True)
+        exact = torch.cat(
+            [embedding(some, self.vectors).float().mul_(query[:, None]).sum(2) for query, some in pairs]
+        )
         exact.masked_fill_((rows < 0) | (rows == own[:, None]), -torch.inf)
         found = merge([Neighbours((rows + self.first).cpu().numpy(), exact.cpu().numpy())], self.k)
         # Where rounding or ties could have kept a nearer image from the candidates, ask for more.
-        doubtful = found.similarities[:, -1] <= scores[:, -1].cpu().numpy() + self.search.tolerance
+        least = scores[:, -1].cpu().numpy()
+        doubtful = np.isfinite(least) & (found.similarities[:, -1] <= least + self.search.tolerance)
         if count < limit and doubtful.any():
             found.ids[doubtful], found.similarities[doubtful] = self._nearest(
                 queries[doubtful], own[doubtful], 4 * count
@@ -81,10 +95,12 @@ class Slice:
 class LocalIndex:
     """The whole index in this process, searched in the background."""
 
-    def __init__(self, space: Space, exposure: ExposureConfig) -> None:
+    def __init__(self, space: Space, exposure: ExposureConfig, cells: Path | None = None) -> None:
         self.thread = ThreadPoolExecutor(1)
         self.stream = torch.cuda.Stream(space.device) if space.device.type == "cuda" else None
-        self.whole = self._start(lambda: Slice(space.folder, range(len(space)), exposure, space.device))
+        self.whole = self._start(
+            lambda: Slice(space.folder, range(len(space)), exposure, space.device, cells)
+        )
 
     def submit(self, ids: np.ndarray, embeddings: np.ndarray) -> Callable[[], Neighbours]:
         return self._start(lambda: self.whole().lookup(ids, embeddings))

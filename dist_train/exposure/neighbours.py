@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from dist_train.config import ExposureConfig
-from dist_train.exposure import cache
+from dist_train.exposure import cache, cells
 from dist_train.exposure.index import Index, LocalIndex, Neighbours
 from dist_train.exposure.pool import open_pool
 from dist_train.exposure.space import Space
@@ -32,10 +32,10 @@ class NeighbourTable:
     is deleted only after that, so a crash at any moment leaves no wrong row.
     """
 
-    def __init__(self, space: Space, k: int, world: World) -> None:
+    def __init__(self, space: Space, k: int, recall: float, world: World) -> None:
         self.world, self.images = world, len(space)
         self.row = np.dtype([("image", "<i4"), ("ids", "<i4", (k,)), ("similarities", "<f4", (k,))])
-        self.folder = cache.folder(space.folder, "neighbours", world, k=k, centre=space.centre)
+        self.folder = cache.folder(space.folder, "neighbours", world, k=k, centre=space.centre, recall=recall)
         self.journals = self.folder / "journals"
         self.fresh: list[np.ndarray] = []
         world.lead(self._sweep)
@@ -147,15 +147,25 @@ def _groups(batches: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
 @contextmanager
 def open_lookups(space: Space, exposure: ExposureConfig, world: World) -> Iterator[Lookups]:
     """Starts an index only if the table lacks answers."""
-    table = NeighbourTable(space, exposure.k, world)
+    recall = exposure.recall or 1.0
+    table = NeighbourTable(space, exposure.k, recall, world)
     with ExitStack() as stack:
         index: Index | None = None
         if table.complete():
             world.say("All neighbours are cached")
-        elif exposure.actors:
-            index = stack.enter_context(open_pool(space, exposure, world))
-            world.say(f"A pool of {exposure.actors} Ray actors serves the lookups")
         else:
-            index = stack.enter_context(closing(LocalIndex(space, exposure)))
+            cut = _cells(space, exposure.k, recall, table) if recall < 1 < len(space) else None
+            if exposure.actors:
+                index = stack.enter_context(open_pool(space, exposure, world, cut))
+                world.say(f"A pool of {exposure.actors} Ray actors serves the lookups")
+            else:
+                index = stack.enter_context(closing(LocalIndex(space, exposure, cut)))
         yield Lookups(space, table, index)
         table.fold()
+
+
+def _cells(space: Space, k: int, recall: float, table: NeighbourTable) -> Path:
+    path = table.folder / "cells.safetensors"
+    with cache.filling(table.folder, table.world):
+        table.world.lead(lambda: None if path.exists() else cells.fit(space, k, recall).save(path))
+    return path

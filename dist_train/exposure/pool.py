@@ -31,9 +31,17 @@ RETRIES = 20
 class SliceActor:
     """Built from paths alone, so that Ray can build it again after a crash."""
 
-    def __init__(self, folder: Path, rows: range, exposure: ExposureConfig, gpu: bool, per_host: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        rows: range,
+        exposure: ExposureConfig,
+        cells: Path | None,
+        gpu: bool,
+        per_host: int,
+    ) -> None:
         torch.set_num_threads(max(hardware.cores() // per_host, 1))
-        self.slice = Slice(folder, rows, exposure, hardware.choose_device("cuda" if gpu else "cpu"))
+        self.slice = Slice(folder, rows, exposure, hardware.choose_device("cuda" if gpu else "cpu"), cells)
 
     def lookup(self, ids: np.ndarray, embeddings: np.ndarray) -> Neighbours:
         return self.slice.lookup(ids, embeddings)
@@ -63,7 +71,9 @@ class Pool:
 
 
 @contextmanager
-def open_pool(space: Space, exposure: ExposureConfig, world: World) -> Iterator[Pool]:
+def open_pool(
+    space: Space, exposure: ExposureConfig, world: World, cells: Path | None = None
+) -> Iterator[Pool]:
     """One pool that all ranks share. The first rank owns it, and any private Ray, until the block ends."""
     namespace = world.lead(lambda: f"softexposure-{uuid.uuid4().hex}")
     names = [f"slice-{number}" for number in range(min(exposure.actors, len(space)))]
@@ -72,12 +82,14 @@ def open_pool(space: Space, exposure: ExposureConfig, world: World) -> Iterator[
         world.gather(lambda: bool(stack.enter_context(ray_runtime.connect(address, namespace))))
         ray = ray_runtime.import_ray()
         owned: list[Any] = []
-        world.lead(lambda: owned.extend(_create_actors(ray, names, space, exposure)))
+        world.lead(lambda: owned.extend(_create_actors(ray, names, space, exposure, cells)))
         yield Pool(ray, owned or [ray.get_actor(name) for name in names], exposure.k)
         world.barrier()
 
 
-def _create_actors(ray: Any, names: list[str], space: Space, exposure: ExposureConfig) -> list[Any]:
+def _create_actors(
+    ray: Any, names: list[str], space: Space, exposure: ExposureConfig, cells: Path | None
+) -> list[Any]:
     group = ray_runtime.reserved_group()
     free = sum(part.get("GPU", 0) for part in (group.bundle_specs if group else [ray.available_resources()]))
     claim = exposure.actor_gpus
@@ -94,7 +106,7 @@ def _create_actors(ray: Any, names: list[str], space: Space, exposure: ExposureC
     slices = [share(range(len(space)), number, len(names)) for number in range(len(names))]
     return [
         actor.options(name=name, scheduling_strategy=place).remote(
-            space.folder, rows, exposure, claim > 0, per_host
+            space.folder, rows, exposure, cells, claim > 0, per_host
         )
         for name, rows, place in zip(names, slices, itertools.cycle(places))
     ]

@@ -4,13 +4,17 @@ import importlib.util
 from typing import Any, Protocol
 
 import torch
+from torch.nn.functional import pad
 
 from dist_train import hardware
+from dist_train.exposure.cells import Cells
 from sharding.errors import UserError
 
 MAX_CANDIDATES = 2048
 """The most that FAISS returns on a GPU."""
 LARGE_SLICE = 20_000
+GROUP = 32
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
 
 
 class Search(Protocol):
@@ -24,7 +28,7 @@ class Search(Protocol):
 class FaissSearch:
     """A flat FAISS index, on the vectors' GPU where FAISS was built for GPUs."""
 
-    tolerance = 1e-5
+    tolerance = TOLERANCES[torch.float32]
 
     def __init__(self, vectors: torch.Tensor, scratch_mb: int) -> None:
         faiss = _faiss()
@@ -36,7 +40,7 @@ class FaissSearch:
             self.index = faiss.GpuIndexFlatIP(self.resources, vectors.shape[1], options)
         else:
             self.index = faiss.IndexFlatIP(vectors.shape[1])
-        self.index.add(vectors.cpu().numpy())
+        self.index.add(vectors.cpu().float().numpy())
 
     def __call__(self, queries: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         _faiss().omp_set_num_threads(torch.get_num_threads())
@@ -45,45 +49,114 @@ class FaissSearch:
 
 
 class ProductSearch:
-    """Blocked matrix products, in 16 bits where the device has them.
-
-    Selecting the best of a long row costs more than computing it. So a row is cut into groups, and
-    only the groups with the greatest maxima are looked into: they must hold all of the best scores.
-    """
-
-    GROUP = 32
+    """Blocked matrix products, in 16 bits where the device has them."""
 
     def __init__(self, vectors: torch.Tensor) -> None:
-        precision = torch.float16 if vectors.is_cuda else hardware.choose_precision(vectors.device)
-        self.tolerance = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}[precision]
-        self.rows = len(vectors)
+        self.precision = _precision(vectors.device)
+        self.tolerance, self.rows = TOLERANCES[self.precision], len(vectors)
         self.block, self.queries = (1 << 19, 1024) if vectors.is_cuda else (1 << 15, 512)
-        self.vectors = torch.nn.functional.pad(vectors.to(precision), (0, 0, 0, -len(vectors) % self.GROUP))
+        *whole, last = vectors.to(self.precision).split(self.block)
+        self.blocks = [*whole, pad(last, (0, 0, 0, -len(last) % GROUP))]
 
     def __call__(self, queries: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-        found = [self._best(part, count) for part in queries.to(self.vectors.dtype).split(self.queries)]
+        found = [self._search(part, count) for part in queries.to(self.precision).split(self.queries)]
         return torch.cat([scores for scores, _ in found]), torch.cat([rows for _, rows in found])
 
-    def _best(self, queries: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def _search(self, queries: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         scores, rows = [], []
-        for start in range(0, self.rows, self.block):
-            products = queries @ self.vectors[start : start + self.block].T
+        for start, block in zip(range(0, self.rows, self.block), self.blocks, strict=True):
+            products = queries @ block.T
             products[:, self.rows - start :] = -torch.inf
-            grouped = products.view(len(queries), self.GROUP, -1)
-            groups = grouped.amax(1).topk(min(count, grouped.shape[2]), sorted=False).indices
-            members = grouped.gather(2, groups[:, None].expand(-1, self.GROUP, -1)).flatten(1)
-            best, places = members.topk(min(count, members.shape[1]), sorted=False)
-            member, group = places // groups.shape[1], groups.gather(1, places % groups.shape[1])
+            best, columns = _best(products, count)
             scores.append(best)
-            rows.append(start + member * grouped.shape[2] + group)
+            rows.append(start + columns)
         best, places = torch.cat(scores, 1).topk(count)
         return best.float(), torch.cat(rows, 1).gather(1, places)
 
 
-def create(name: str, vectors: torch.Tensor, scratch_mb: int) -> Search:
+class CellSearch:
+    """Matrix products with each query's nearest cells only: one product a cell, for all who probe it.
+
+    Cells are filled up to whole tiles, and queries to a multiple of 8, because oneDNN compiles a kernel for
+    every new shape.
+    """
+
+    TILE = 128
+    MAX_PRODUCTS = 1 << 27
+
+    def __init__(self, vectors: torch.Tensor, cells: Cells) -> None:
+        self.cells, self.precision = cells, _precision(vectors.device)
+        self.tolerance = TOLERANCES[self.precision]
+        homes = cells.nearest(vectors, 1)[:, 0]
+        self.sizes = homes.bincount(minlength=len(cells.centroids)).tolist()
+        members = [
+            pad(rows, (0, -len(rows) % self.TILE), value=-1) for rows in homes.argsort().split(self.sizes)
+        ]
+        self.blocks = [vectors[rows].to(self.precision) for rows in members]
+        self.tiles = torch.tensor([len(rows) // self.TILE for rows in members])
+        self.rows = torch.cat(members)
+
+    def __call__(self, queries: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        probed = self.cells.nearest(queries, self.cells.probes)
+        width = max(int(self.tiles[probed].sum(1).max()), -(-count // self.TILE))
+        step = max(self.MAX_PRODUCTS // (width * self.TILE), 1)
+        parts = zip(queries.to(self.precision).split(step), probed.split(step), strict=True)
+        found = [self._search(*part, width, count) for part in parts]
+        return torch.cat([scores for scores, _ in found]), torch.cat([rows for _, rows in found])
+
+    def _search(
+        self, queries: torch.Tensor, probed: torch.Tensor, width: int, count: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each query gets `width` slots, and each tile that it probes fills one with its products."""
+        tiles = self.tiles[probed]
+        first_slots = tiles.cumsum(1) - tiles + width * torch.arange(len(queries))[:, None]
+        # One entry for each pair of a query and a cell, by cell; then one for each of the pair's tiles.
+        cells, pairs = probed.flatten().sort(stable=True)
+        pair = torch.repeat_interleave(self.tiles[cells])
+        tile = torch.arange(len(pair)) - (self.tiles[cells].cumsum(0) - self.tiles[cells])[pair]
+        slots = first_slots.flatten()[pairs][pair] + tile
+        tile_in_slot = torch.zeros(len(queries) * width, dtype=torch.int64)
+        tile_in_slot[slots] = (self.tiles.cumsum(0) - self.tiles)[cells][pair] + tile
+
+        products = queries.new_full((len(queries) * width, self.TILE), -torch.inf)
+        visits = cells.bincount(minlength=len(self.blocks))
+        askers = (pairs // probed.shape[1]).split(visits.tolist())
+        targets = slots.split((visits * self.tiles).tolist())
+        for block, size, asking, target in zip(self.blocks, self.sizes, askers, targets, strict=True):
+            if len(target):
+                scores = queries.index_select(0, pad(asking, (0, -len(asking) % 8))) @ block.T
+                scores[:, size:] = -torch.inf
+                products.index_copy_(0, target, scores[: len(asking)].view(-1, self.TILE))
+
+        best, columns = _best(products.view(len(queries), -1), count)
+        found = tile_in_slot.view(-1, width).gather(1, columns // self.TILE) * self.TILE + columns % self.TILE
+        return best.float(), self.rows[found].masked_fill_(best.isinf(), -1)
+
+
+def _best(products: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The greatest of each row, best first, and their columns.
+
+    Selecting from a long row costs more than computing it. So a row is cut into groups, and only the
+    groups with the greatest maxima are looked into: they must hold all of the best scores.
+    """
+    grouped = products.view(len(products), GROUP, -1)
+    groups = grouped.amax(1).topk(min(count, grouped.shape[2]), sorted=False).indices
+    members = grouped.gather(2, groups[:, None].expand(-1, GROUP, -1)).flatten(1)
+    best, places = members.topk(min(count, members.shape[1]))
+    member, group = places // groups.shape[1], groups.gather(1, places % groups.shape[1])
+    return best, member * grouped.shape[2] + group
+
+
+def _precision(device: torch.device) -> torch.dtype:
+    return torch.float16 if device.type == "cuda" else hardware.choose_precision(device)
+
+
+def create(name: str, vectors: torch.Tensor, scratch_mb: int, cells: Cells | None = None) -> Search:
     """`auto` is FAISS, unless it is missing, or a slice is large enough for 16-bit products to pay."""
+    if cells and not vectors.is_cuda:  # A GPU searches all of a slice faster than a CPU searches a part.
+        return CellSearch(vectors, cells)
     if name == "auto":
-        sixteen_bits = vectors.is_cuda or hardware.choose_precision(vectors.device) == torch.bfloat16
+        sixteen_bits = _precision(vectors.device) != torch.float32
         missing = importlib.util.find_spec("faiss") is None
         name = "torch" if missing or (sixteen_bits and len(vectors) > LARGE_SLICE) else "faiss"
     return FaissSearch(vectors, scratch_mb) if name == "faiss" else ProductSearch(vectors)

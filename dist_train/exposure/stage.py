@@ -88,6 +88,7 @@ class Sources:
             "labels": self.dataset.labels_fingerprint,
             "centre": space.centre,
             "k": self.config.exposure.k,
+            "recall": self.config.exposure.recall,
         }
         path = cache.folder(space.folder, kind, world, **inputs) / "tensors.safetensors"
         with self.stopwatch(kind):

@@ -1,16 +1,18 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
 
 from dist_train import model
-from dist_train.inference import for_inference
+from dist_train.inference import fold_frozen, for_inference
 
 
 @pytest.mark.parametrize(
     ("name", "folded"),
     [("test_resnet", True), ("test_efficientnet", True), ("test_byobnet", True), ("test_vit", False)],
 )
-def test_the_copy_gives_the_same_logits_without_batchnorm(name, folded, device):
+def test_the_copy_gives_the_same_logits_without_batchnorm(name, folded, device, monkeypatch):
     torch.manual_seed(0)
     network = model.create(name, 5, 32, torch.float32, pretrained=False).to(device)
     images = torch.randint(256, (8, 3, 32, 32), dtype=torch.uint8, device=device)
@@ -21,8 +23,25 @@ def test_the_copy_gives_the_same_logits_without_batchnorm(name, folded, device):
     fast = for_inference(network)
     assert network.training
     assert any(isinstance(module, nn.BatchNorm2d) for module in network.modules()) == folded
-    assert not any(isinstance(module, nn.BatchNorm2d) for module in fast.modules())
-    torch.testing.assert_close(fast(images), network.eval()(images), rtol=1e-2, atol=1e-3)
+    expected = network.eval()(images)
+    monkeypatch.delattr(nn.functional, "batch_norm")
+    torch.testing.assert_close(fast(images), expected, rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet"])
+def test_folding_frozen_stages_changes_neither_the_state_nor_the_gradients(name, device):
+    torch.manual_seed(0)
+    plain = model.create(name, 5, 32, torch.float32, pretrained=False).to(device)
+    plain.freeze(0.5)
+    folded = copy.deepcopy(plain)
+    fold_frozen(folded)
+    assert len(list(folded.buffers())) > len(list(plain.buffers()))
+    images = torch.randint(256, (8, 3, 32, 32), dtype=torch.uint8, device=device)
+    for network in (plain, folded):
+        network.train()(images).square().sum().backward()
+    gradients = [{key: value.grad for key, value in each.named_parameters()} for each in (folded, plain)]
+    torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-2)
+    torch.testing.assert_close(folded.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_nfnet"])

@@ -25,6 +25,16 @@ def test_frozen_stages_keep_weights_and_statistics():
     assert network.body.layer2[0].bn1.training
 
 
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_byobnet"])
+def test_no_frozen_batchnorm_learns_statistics(name):
+    network = model.create(name, 5, 32, torch.float32, pretrained=False)
+    network.freeze(0.5)
+    network.train()(torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8))
+    norms = [layer for layer in network.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
+    assert not all(norm.weight.requires_grad for norm in norms)
+    assert [bool(norm.num_batches_tracked) for norm in norms] == [norm.weight.requires_grad for norm in norms]
+
+
 def test_a_mistyped_model_gets_a_suggestion():
     with pytest.raises(UserError, match=r"Did you mean resnet18\.a1_in1k"):
         model.create("resnet18.a1_in1", 5, 32, torch.float32, pretrained=True)

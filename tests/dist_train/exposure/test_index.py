@@ -8,23 +8,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dist_train.config import ExposureConfig
-from dist_train.exposure import search
+from dist_train.exposure import cells, search
 from dist_train.exposure.index import MISSING, Slice, merge
 from sharding.order import share
 
 
-def lookup(space, ids, k, backend, slices=1):
+def lookup(space, ids, k, backend, slices=1, cut=None):
     config = ExposureConfig(k=k, centre=space.centre, search=backend)
     parts = [share(range(len(space)), number, slices) for number in range(slices)]
     answers = [
-        Slice(space.folder, rows, config, space.device).lookup(ids, space.stored[ids]) for rows in parts
+        Slice(space.folder, rows, config, space.device, cut).lookup(ids, space.stored[ids]) for rows in parts
     ]
     return merge(answers, k)
 
 
 def slow_neighbours(space, image, k):
     vectors = space.vectors(np.arange(len(space)))
-    similarities = (vectors * vectors[image]).sum(1).tolist()
+    similarities = (vectors.half().float() * vectors[image]).sum(1).tolist()
     others = sorted((other for other in range(len(space)) if other != image), key=lambda o: -similarities[o])
     return (others + [MISSING] * k)[:k]
 
@@ -58,6 +58,34 @@ def test_products_agree_with_faiss_over_several_blocks(make_space, device):
     space = make_space(np.random.default_rng(0).normal(size=(70_001, 24)), device=device)
     ids = np.arange(0, 70_001, 100)
     assert np.array_equal(lookup(space, ids, 10, "torch").ids, lookup(space, ids, 10, "faiss").ids)
+
+
+@given(count=st.integers(2, 1500), k=st.integers(1, 25), slices=st.integers(1, 4), probes=st.integers(1, 6))
+def test_cells_give_the_nearest_of_the_probed_images_for_any_cut(
+    make_space, clustered, count, k, slices, probes
+):
+    space = make_space(clustered(count, seed=count), True)
+    cut = cells.fit(space, k, 0.9)
+    cut = cut._replace(probes=min(probes, len(cut.centroids)))
+    cut.save(space.folder / "cells")
+    ids, vectors = np.arange(0, count, 97), space.vectors(np.arange(count))
+    homes = cut.nearest(vectors.half(), 1)[:, 0].tolist()
+    found = lookup(space, ids, k, "auto", min(slices, count), space.folder / "cells")
+    for image, answer in zip(ids, found.ids.tolist(), strict=True):
+        probed = cut.nearest(vectors[image, None], cut.probes)[0].tolist()
+        inside = [other for other in slow_neighbours(space, image, count - 1) if homes[other] in probed]
+        assert answer == (inside + [MISSING] * k)[:k]
+
+
+@pytest.mark.parametrize("width", [6, 24])
+def test_the_probes_reach_the_recall_on_easy_and_hard_embeddings(make_space, width):
+    space = make_space(np.random.default_rng(0).normal(size=(20_000, width)))
+    cut = cells.fit(space, 10, 0.95)
+    cut.save(space.folder / "cells")
+    ids = np.arange(0, 20_000, 10)
+    exact, found = (lookup(space, ids, 10, "torch", cut=path).ids for path in (None, space.folder / "cells"))
+    assert 0.95 <= (exact[:, :, None] == found[:, None]).any(2).mean() < 0.99
+    assert cut.probes < len(cut.centroids) / 2
 
 
 def test_auto_is_faiss_for_small_slices():

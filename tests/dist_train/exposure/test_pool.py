@@ -27,8 +27,12 @@ def neighbour_table(cache):
     return np.load(rows)
 
 
-def test_two_ranks_under_torchrun_share_a_pool_that_answers_like_the_local_index(job, tmp_path):
-    mark, settings = uuid.uuid4().hex, {"loss.name": "se", "exposure.search": "faiss"}
+@pytest.mark.parametrize("recall", [1, 0.9])
+def test_two_ranks_under_torchrun_share_a_pool_that_answers_like_the_local_index(job, tmp_path, recall):
+    mark, settings = (
+        uuid.uuid4().hex,
+        {"loss.name": "se", "exposure.search": "faiss", "exposure.recall": recall},
+    )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2"]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     words = job.words(

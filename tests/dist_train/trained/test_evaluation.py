@@ -14,7 +14,7 @@ import pytest
 import torch
 from sklearn.metrics import average_precision_score, precision_recall_fscore_support
 
-from dist_train import load_run, model
+from dist_train import load_run
 from dist_train.evaluation import Evaluation
 from dist_train.world import World
 from sharding.classes import Class
@@ -28,7 +28,7 @@ from sharding.stream import Batch, Loader
 def plain_networks(monkeypatch, request):
     """Tests without a real run pass a function in place of a network."""
     if "learnt" not in request.fixturenames:
-        monkeypatch.setattr(model, "for_scoring", lambda network: network)
+        monkeypatch.setattr("dist_train.evaluation.for_inference", lambda network: network)
 
 
 def evaluate(labels, logits, classes=None, **options):
