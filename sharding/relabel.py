@@ -10,6 +10,7 @@ from sharding.dataset import Dataset
 from sharding.errors import UserError
 from sharding.importers.class_list import read_classes
 from sharding.importers.label_file import LabelRows, read_rows, tabulate
+from sharding.importers.sheet import is_parquet
 from sharding.labels import LabelTable
 from sharding.options import MinusOne
 from sharding.output import claim, publish_derived
@@ -39,7 +40,7 @@ def relabel(
             )
         vocabulary, summary = dataset.classes + added, Summary()
         names = dataset.names(np.arange(len(dataset)))
-        rows = _unescaped(read_rows(labels))
+        rows = read_rows(labels) if is_parquet(labels) else _unescaped(read_rows(labels))
         new = tabulate(rows, names, vocabulary, summary, dataset.location, False, minus_one, skip_missing)
         if not new.stored:
             raise UserError(f"{labels} has no value filled in. Write 1 for present or 0 for absent.")
@@ -53,6 +54,7 @@ def relabel(
 
 
 def _unescaped(rows: LabelRows) -> LabelRows:
+    """Undo what keeps names as text in the CSV files that we write."""
     frame = rows.frame
     for column in ("image", "label"):
         escaped = frame[column].filter(frame[column].str.starts_with("'")).unique()

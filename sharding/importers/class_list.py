@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from pathlib import Path
 
 from sharding.classes import Class
@@ -17,7 +18,8 @@ _HEAD_ROWS = 10
 def read_classes(path: Path) -> list[Class]:
     path = Path(path)
     with reading(path):
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        # Data sets are matched by id, so an accent must be stored alike whichever system saved the list.
+        lines = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig")).split("\n")
         if path.suffix.lower() in (".csv", ".tsv"):
             found = _from_table(path, lines)
         else:

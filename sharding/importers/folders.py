@@ -8,7 +8,7 @@ import polars as pl
 from sharding.classes import Class
 from sharding.errors import UserError
 from sharding.importers.hierarchy import Edge, expand
-from sharding.importers.lookup import list_images, plain, text
+from sharding.importers.lookup import list_images, look_alikes, plain, text
 from sharding.importers.sheet import open_sheet, reading
 from sharding.labels import LabelTable, Rows
 from sharding.options import DEFAULTS, Options
@@ -43,13 +43,17 @@ def _annotate(images: Path, parents: Path | None) -> Annotations:
 def _read_parents(path: Path, folders: set[str]) -> list[Edge]:
     sheet = open_sheet(path, {"label", "parent"}.issubset, "the columns label and parent")
     with reading(path):
+        sheet.check_width()
         rows = (
             sheet.frame.select(a=plain(sheet.column("label")), b=plain(sheet.column("parent")))
             .collect()
             .rows()
         )
     # Left unnoticed, a mistyped name would make the true parent a verified negative.
-    if unlisted := sorted(folders - {name for row in rows for name in row}):
+    listed = {name for row in rows for name in row if name}
+    if alike := look_alikes(sorted(listed)):
+        raise UserError(f"{path} has both {alike[0]!r} and {alike[1]!r}. Spell them alike, or rename one.")
+    if unlisted := sorted(folders - listed):
         raise UserError(
             f"{path} does not list the folder {unlisted[0]!r}. Add a row for it; its parent may be blank."
         )

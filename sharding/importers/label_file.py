@@ -10,7 +10,16 @@ import polars as pl
 
 from sharding.classes import Class
 from sharding.errors import UserError
-from sharding.importers.lookup import AMBIGUOUS, lookup, plain, plain_path, plain_paths, text, without_suffix
+from sharding.importers.lookup import (
+    AMBIGUOUS,
+    look_alikes,
+    lookup,
+    plain,
+    plain_path,
+    plain_paths,
+    text,
+    without_suffix,
+)
 from sharding.importers.sheet import Sheet, open_sheet, reading
 from sharding.labels import LabelTable
 from sharding.options import MinusOne
@@ -19,6 +28,7 @@ from sharding.summary import Summary
 
 _LONG = {"image", "label", "value"}
 _EXPECTED = "the columns image, label and value, or image and then a column a class"
+_BLANKS = ["", "NaN", "nan", "NA"]  # as Parquet floats, NumPy and R write a missing value
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -40,7 +50,7 @@ def read_rows(path: Path) -> LabelRows:
     sheet = open_sheet(path, _is_header, _EXPECTED)
     image, columns = plain_path(sheet.column("image")), None
     with reading(path):
-        _check_width(sheet)
+        sheet.check_width()
         if sheet.has("label"):
             rows = sheet.frame.select(
                 "line", image=image, label=plain(sheet.column("label")), value=sheet.column("value")
@@ -56,13 +66,11 @@ def classes_in(rows: LabelRows) -> list[Class]:
     ids = rows.columns or rows.frame["label"].filter(rows.frame["label"] != "").unique().sort().to_list()
     if not ids:
         raise UserError(f"{rows.source} has no labels. Add some, or list the classes with --classes.")
-    seen: dict[str, str] = {}
-    for label in ids:
-        if (other := seen.setdefault(label.casefold(), label)) != label:
-            raise UserError(
-                f"{rows.source} has both {other!r} and {label!r}. Spell them alike, "
-                "or list both with --classes if they are two classes."
-            )
+    if alike := look_alikes(ids):
+        raise UserError(
+            f"{rows.source} has both {alike[0]!r} and {alike[1]!r}. Spell them alike, "
+            "or list both with --classes if they are two classes."
+        )
     return [Class(label, label) for label in ids]
 
 
@@ -115,15 +123,6 @@ def _is_header(cells: set[str]) -> bool:
     return cells >= _LONG or (cells & _LONG == {"image"} and len(cells - {""}) > 1)
 
 
-def _check_width(sheet: Sheet) -> None:
-    extra = sheet.frame.filter(sheet.column_at(len(sheet.header)) != "").select("line").head(1).collect()
-    if len(extra):
-        raise UserError(
-            f"{sheet.place(extra.item())} has more cells than the header. "
-            "Put quotes around a name that holds the separator."
-        )
-
-
 def _unpivot(sheet: Sheet, image: pl.Expr) -> tuple[pl.LazyFrame, list[str]]:
     header = pl.select(plain(pl.lit(text(sheet.header)))).to_series().to_list()
     columns = {str(at): name for at, name in enumerate(header) if name and name.casefold() != "image"}
@@ -132,7 +131,7 @@ def _unpivot(sheet: Sheet, image: pl.Expr) -> tuple[pl.LazyFrame, list[str]]:
         raise UserError(f"{sheet.path} has more than one column named {twice}. Remove or rename one.")
     cells = sheet.frame.select("line", *(sheet.column_at(int(at)) for at in columns), image=image)
     long = cells.unpivot(index=["line", "image"], variable_name="label")
-    long = long.filter(~pl.col("value").is_in(["", "NaN"]))
+    long = long.filter(~pl.col("value").is_in(_BLANKS))
     long = long.with_columns(pl.col("label").replace_strict(columns, return_dtype=pl.String))
     # An image whose cells are all blank must exist all the same.
     listed = sheet.frame.select("line", image=image, label=pl.lit(""), value=pl.lit(""))
@@ -144,7 +143,7 @@ def _presence(rows: LabelRows, minus_one: MinusOne | None) -> pl.Expr:
     meanings: dict[float | None, bool | None] = {1: True, 0: False}
     if minus_one:
         meanings = {1: True, 0: None, -1: False} if minus_one == "absent" else meanings | {-1: None}
-    spelled: dict[str, bool | None] = {"": None, "NaN": None}
+    spelled: dict[str, bool | None] = dict.fromkeys(_BLANKS)
     for value in rows.frame["value"].unique(maintain_order=True):
         number = _number(value)
         if number in meanings:

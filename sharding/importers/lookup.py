@@ -1,6 +1,7 @@
 """Matching the text in annotations to image files and to classes."""
 
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import polars as pl
@@ -36,6 +37,16 @@ def lookup(*spellings: pl.Series) -> pl.DataFrame:
             keys = keys.with_columns(at=pl.when(shared).then(AMBIGUOUS).otherwise("at")).unique("key")
         found = pl.concat([found, keys.join(found, on="key", how="anti")]) if len(found) else keys
     return found
+
+
+def look_alikes(names: Iterable[str]) -> tuple[str, str] | None:
+    """Two of the distinct `names` that differ only by a slip: in case, width, spacing or a last full stop."""
+    seen: dict[str, str] = {}
+    for name in names:
+        essence = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".\0")
+        if (other := seen.setdefault(essence, name)) != name:
+            return other, name
+    return None
 
 
 def text(values: Sequence[str]) -> pl.Series:

@@ -40,12 +40,24 @@ class Sheet:
     def place(self, line: int) -> str:
         return f"{self.path}, {self.unit} {line}"
 
+    def check_width(self) -> None:
+        extra = self.frame.filter(self.column_at(len(self.header)) != "").select("line").head(1).collect()
+        if len(extra):
+            raise UserError(
+                f"{self.place(extra.item())} has more cells than the header. "
+                "Put quotes around a name that holds the separator."
+            )
+
+
+def is_parquet(path: Path) -> bool:
+    return Path(path).suffix.lower() in (".parquet", ".pq")
+
 
 def open_sheet(path: Path, is_header: Callable[[set[str]], bool], expected: str) -> Sheet:
     """Open the table whose header, in lower case, passes `is_header`. `expected` describes such a header."""
     path = Path(path)
     with reading(path):
-        if path.suffix.lower() in (".parquet", ".pq"):
+        if is_parquet(path):
             sheet = _open_parquet(path)
             if is_header(set(_folded(sheet.header))):
                 return sheet

@@ -228,6 +228,15 @@ def test_folders_with_parents(pictures, file, out, known):
     }
 
 
+@pytest.mark.parametrize(
+    ("row", "message"), [("dog,Animal", "both 'Animal' and 'animal'"), ("dog,animal,pet", "line 3 has more")]
+)
+def test_a_slip_in_the_parents_makes_no_false_negative(pictures, file, out, row, message):
+    parents = file("parents.csv", f"label,parent\ncat,animal\n{row}\n")
+    with pytest.raises(UserError, match=message):
+        shard_folders(pictures("cat/a.jpg", "dog/b.jpg"), out, parents)
+
+
 def test_an_image_outside_the_class_folders_is_refused(pictures, out):
     with pytest.raises(UserError, match=r"loose\.jpg is in no class's folder"):
         shard_folders(pictures("oak/1.png", "loose.jpg"), out)

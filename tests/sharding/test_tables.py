@@ -39,6 +39,8 @@ SAVED = {
     "no suffixes": CLEAN.replace(".jpg", ""),
     "accents apart": unicodedata.normalize("NFD", CLEAN),
     "wide": WIDE,
+    "wide from R": '"","image","cat","dog"\n"1","a.jpg",TRUE,FALSE\n"2","sub/é.jpg",NA,TRUE\n',
+    "nan from NumPy": CLEAN + "b.jpg,cat,nan\n",
     "wide from pandas": ",image,cat,dog\n0,a.jpg,1.0,0.0\n1,sub/é.jpg,,1.0\n",
 }
 
@@ -119,6 +121,25 @@ def test_what_could_mean_two_things_is_refused(shard, pictures, file):
     pictures("a.png")
     with pytest.raises(UserError, match="line 2: 'a' fits several images"):
         shard(SAVED["no suffixes"])
+
+
+@pytest.mark.parametrize("slip", ["hot dog.", "Hot  dog", "hot\xa0dog", "ｈｏｔ dog"])
+def test_a_slip_in_a_name_makes_no_second_class(shard, slip):
+    with pytest.raises(UserError, match="Spell them alike"):
+        shard(HEADER + f"a.jpg,hot dog,1\nb.jpg,{slip},1\n")
+
+
+def test_accents_in_a_class_list_are_stored_as_in_a_label_file(file):
+    assert read_classes(file("c.txt", unicodedata.normalize("NFD", "café\n")))[0].id == "café"
+
+
+def test_relabel_takes_the_names_in_parquet_as_they_are(shard, out, known, tmp_path):
+    shard(HEADER + "a.jpg,'@home,1\na.jpg,@home,0\n")
+    pl.DataFrame({"image": ["b.jpg"], "label": ["'@home"], "value": [1]}).write_parquet(
+        tmp_path / "l.parquet"
+    )
+    relabel(out, tmp_path / "l.parquet", tmp_path / "new")
+    assert known(tmp_path / "new")["b.jpg"] == {"'@home": 1}
 
 
 def test_names_with_commas_and_quotes_and_ids_like_numbers_survive(pictures, file, out, known):
