@@ -10,7 +10,7 @@ RUN apt-get update \
 
 COPY . /opt/source
 # faiss-cpu and faiss-gpu install the same module, so the one goes before the other comes.
-RUN pip install --no-cache-dir --constraint /opt/source/constraints.txt "/opt/source[deepspeed,s3]" \
+RUN pip install --no-cache-dir --constraint /opt/source/constraints.txt "/opt/source[deepspeed,nvjpeg,s3]" \
     && pip uninstall --yes faiss-cpu \
     && pip install --no-cache-dir --constraint /opt/source/constraints.txt faiss-gpu==1.15.1
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 Count = Annotated[int, Field(ge=1)]
 CountOrZero = Annotated[int, Field(ge=0)]
@@ -35,6 +35,8 @@ class DataConfig(Section):
     """Mirror half of the training images."""
     workers: CountOrZero | None = None
     """Loader processes a rank. Default: none on a CPU, the rank's spare cores (up to 16) on a GPU."""
+    decode: Literal["host", "device"] = "host"
+    """`device` decodes and crops with nvJPEG, without workers: for hosts with few cores a GPU."""
     cache_dir: str | None = None
     """A local folder that keeps images read from remote data sets."""
     cache_gb: Positive = 100.0
@@ -115,8 +117,17 @@ class EngineConfig(Section):
     """Where to compute."""
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     """Of the model's arithmetic; weights and losses are float32. `auto`: bfloat16 where it is native."""
+    compile: bool | None = None
+    """Run the model through torch.compile. Default: on a GPU under DDP, from a million images a rank."""
     timeout_seconds: Annotated[float, Field(ge=2, le=86_400)] = 600.0
     """How long a rank waits for the others within a step, or for a sign of life at any other time."""
+
+    @field_validator("compile")
+    @classmethod
+    def _only_under_ddp(cls, wanted: bool | None, info: ValidationInfo) -> bool | None:
+        if wanted and info.data.get("name") == "deepspeed":
+            raise ValueError("needs engine.name=ddp")
+        return wanted
 
 
 class TrainConfig(Section):
@@ -175,6 +186,7 @@ FREE_ON_RESUME = (
     "data.train",
     "data.val",
     "data.workers",
+    "data.decode",
     "data.cache_",
     "exposure.search",
     "exposure.actor",
@@ -184,6 +196,7 @@ FREE_ON_RESUME = (
     "engine.name",
     "engine.zero_stage",
     "engine.activation_checkpointing",
+    "engine.compile",
     "engine.device",
     "engine.timeout_seconds",
     "train.micro_batch_size",

@@ -2,14 +2,19 @@
 
 import ctypes
 import platform
+import shutil
 
 import numpy as np
 import torch
+from torch.utils._triton import has_triton
 
+from dist_train.config import EngineConfig
 from dist_train.host import cores
 from sharding.errors import UserError
 
 MAX_WORKERS = 16
+WORTH_COMPILING = 1_000_000
+"""Images for one GPU: several minutes of training, against about one of compiling."""
 
 
 def choose_device(wanted: str = "auto", local_rank: int = 0) -> torch.device:
@@ -43,6 +48,14 @@ def choose_workers(device: torch.device, wanted: int | None, local_ranks: int = 
     if wanted is not None:
         return wanted
     return 0 if device.type == "cpu" else min(max(cores() // local_ranks - 1, 1), MAX_WORKERS)
+
+
+def choose_compile(device: torch.device, engine: EngineConfig, images: int) -> bool:
+    """For a rank that will see so many images. Triton builds its kernels' launchers with gcc."""
+    if engine.compile is not None:
+        return engine.compile
+    able = device.type == "cuda" and engine.name == "ddp" and has_triton() and bool(shutil.which("gcc"))
+    return able and images >= WORTH_COMPILING
 
 
 def tune(device: torch.device, local_ranks: int = 1) -> None:

@@ -84,6 +84,8 @@ class _Training:
             world.say(f"Resuming from step {done}")
         world.lead(lambda: run.rewind_metrics(done))
         network = self.network(fresh=not done)
+        if hardware.choose_compile(world.device, config.engine, steps * self.order.batch_size // world.size):
+            network.compile(dynamic=False)
         with (
             open_engine(
                 network, config, world, read_tensors(checkpoints.path(done)) if done else {}

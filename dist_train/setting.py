@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dist_train import agreement, defaults, hardware
+from dist_train import agreement, defaults
 from dist_train.config import PER_HOST, Config
 from dist_train.interrupts import Fault, on_signal, stop_now
 from dist_train.world import World, join
@@ -23,9 +23,7 @@ class Setting:
     dataset: Dataset
 
     def loader(self, dataset: Dataset) -> Loader:
-        data, world = self.config.data, self.world
-        workers = hardware.choose_workers(world.device, data.workers, world.local_size)
-        return Loader(dataset, data.image_size, world.device, workers)
+        return self.world.loader(dataset, self.config.data.image_size, self.config.data)
 
     def order(self) -> Order:
         train, dataset, ranks = self.config.train, self.dataset, self.world.size

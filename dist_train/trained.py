@@ -29,6 +29,7 @@ CHANGEABLE = (
     "engine.precision",
     "engine.timeout",
     "data.workers",
+    "data.decode",
     "data.cache_",
     "exposure.",
 )
@@ -37,6 +38,7 @@ NOT_INHERITED = (
     "engine.name",
     "engine.device",
     "data.workers",
+    "data.decode",
     "data.cache_",
     "exposure.actor",
     "exposure.ray",
@@ -106,8 +108,7 @@ class TrainedModel:
         return Dataset.open(data, self.config.data.cache_dir, self.config.data.cache_gb)
 
     def loader(self, dataset: Dataset) -> Loader:
-        workers = hardware.choose_workers(self.world.device, self.config.data.workers, self.world.local_size)
-        return Loader(dataset, self.image_size, self.world.device, workers)
+        return self.world.loader(dataset, self.image_size, self.config.data)
 
 
 def load_run(folder: str | Path, settings: Mapping[str, Any] | None = None) -> TrainedModel:
@@ -137,6 +138,6 @@ def _config(run: Run, changes: Mapping[str, Any]) -> Config:
     if fixed := [key for key in changes if not key.startswith(CHANGEABLE)]:
         raise UserError(
             f"{fixed[0]} was fixed when {run.folder} was trained. "
-            "You can set engine.device, engine.precision, data.workers, data.cache_* and exposure.*."
+            "You can set engine.device, engine.precision, data.workers, data.decode, data.cache_* and exposure.*."
         )
     return config

@@ -14,10 +14,12 @@ import torch
 import torch.distributed as dist
 
 from dist_train import hardware, host
-from dist_train.config import EngineConfig
+from dist_train.config import DataConfig, EngineConfig
 from dist_train.heartbeat import Heartbeat
 from dist_train.interrupts import Fault
+from sharding.dataset import Dataset
 from sharding.errors import UserError
+from sharding.stream import Loader
 
 T = TypeVar("T")
 MEETING = timedelta(minutes=5)
@@ -49,6 +51,12 @@ class World:
     def say(self, message: str) -> None:
         if self.leads:
             print(message, flush=True)
+
+    def loader(self, dataset: Dataset, image_size: int, data: DataConfig) -> Loader:
+        """This rank's."""
+        on_device = data.decode == "device"
+        workers = 0 if on_device else hardware.choose_workers(self.device, data.workers, self.local_size)
+        return Loader(dataset, image_size, self.device, workers, on_device)
 
     def gather(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank and give each all the results. One rank's mistake stops them all."""

@@ -6,12 +6,16 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, ImageOps
 
 from sharding.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_PIXELS = 80_000_000  # below the size at which Pillow starts to warn
 MAX_FILE_BYTES = 512 << 20
@@ -23,6 +27,10 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 _START_OF_SCAN = 0xDA
 
 Crop = tuple[float, float, float, float]
+"""Left, top, right and bottom, as fractions of the image."""
+View = tuple[Crop, bool]
+"""A crop, and whether it is mirrored."""
+WHOLE = (0.0, 0.0, 1.0, 1.0)
 
 
 def find_images(folder: str | Path) -> list[str]:
@@ -53,12 +61,39 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
         raise UserError(f"cannot list {folder}: {error.strerror}. Check its permissions.") from None
 
 
-def decode(data: bytes, size: int, crop: Crop | None = None, flip: bool = False) -> np.ndarray:
-    """uint8 [size, size, 3]: `crop` (left, top, right, bottom, as fractions) of the upright image."""
-    left, top, right, bottom = crop or (0.0, 0.0, 1.0, 1.0)
+def decode(data: bytes, size: int, crop: Crop = WHOLE, flip: bool = False) -> np.ndarray:
+    """uint8 [size, size, 3]: `crop` of the upright image."""
+    import torch  # here, so that sharding starts without it
+
+    left, top, right, bottom = crop
     pixels = _upright(data, size / (right - left), size / (bottom - top))
-    height, width, _ = pixels.shape
-    return _resize(pixels[_span(top, bottom, height), _span(left, right, width)], size, flip)
+    pixels = np.require(pixels[region(crop, *pixels.shape[:2])], requirements=["C", "W"])
+    # On channels-last uint8, torch has a SIMD kernel that is several times as fast as Pillow's.
+    resized = resize(torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2), size, flip)
+    return np.ascontiguousarray(resized.numpy())
+
+
+def region(crop: Crop, height: int, width: int) -> tuple[slice, slice]:
+    """The crop's rows and columns."""
+    left, top, right, bottom = crop
+    return _span(top, bottom, height), _span(left, right, width)
+
+
+def resize(pixels: "Tensor", size: int, flip: bool) -> "Tensor":
+    """From [1, 3, H, W] to [size, size, 3]."""
+    from torch.nn.functional import interpolate
+
+    pixels = interpolate(pixels, (size, size), mode="bilinear", antialias=True)
+    return (pixels.flip(3) if flip else pixels)[0].permute(1, 2, 0)
+
+
+def is_plain_jpeg(data: bytes) -> bool:
+    """Whether any JPEG decoder gives the colours that `decode` does."""
+    try:
+        _plain_jpeg_size(data)
+    except (ValueError, UserError):
+        return False
+    return True
 
 
 def check_file_size(size: int) -> None:
@@ -69,15 +104,6 @@ def check_file_size(size: int) -> None:
 def _span(start: float, stop: float, length: int) -> slice:
     first = min(round(start * length), length - 1)
     return slice(first, max(round(stop * length), first + 1))
-
-
-def _resize(pixels: np.ndarray, size: int, flip: bool) -> np.ndarray:
-    import torch  # here, so that sharding starts without it
-
-    # On channels-last uint8, torch has a SIMD kernel that is several times as fast as Pillow's.
-    batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).unsqueeze(0).permute(0, 3, 1, 2)
-    batch = torch.nn.functional.interpolate(batch, (size, size), mode="bilinear", antialias=True)
-    return np.ascontiguousarray((batch.flip(3) if flip else batch).numpy()[0].transpose(1, 2, 0))
 
 
 def prepare(data: bytes, max_side: int | None = None, rotation: int = 0) -> bytes:
@@ -113,11 +139,16 @@ def _upright(data: bytes, width: float, height: float) -> np.ndarray:
             return np.asarray(_rgb(ImageOps.exif_transpose(source)))
 
 
-def _upright_jpeg(data: bytes, width: float, height: float) -> np.ndarray:
+def _plain_jpeg_size(data: bytes) -> tuple[int, int]:
     rows, columns, space, _ = simplejpeg.decode_jpeg_header(data)
     if space not in ("YCbCr", "Gray"):
         raise ValueError(space)
     _check_pixels(columns, rows)
+    return rows, columns
+
+
+def _upright_jpeg(data: bytes, width: float, height: float) -> np.ndarray:
+    rows, columns = _plain_jpeg_size(data)
     orientation = 1
     if _has_exif(data):
         with _opened(data) as source:

@@ -1,5 +1,6 @@
 """Batches of decoded images: shuffled and augmented for training, or as they lie for inference."""
 
+import itertools
 import math
 import multiprocessing
 import os
@@ -17,13 +18,13 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from sharding.dataset import Dataset
+from sharding.device_decoding import decode_batch
 from sharding.errors import UserError
-from sharding.images import decode
+from sharding.images import WHOLE, View, decode
 from sharding.order import Draw, Order, share, uniform
 
 T = TypeVar("T")
 U = TypeVar("U")
-Crop = tuple[float, float, float, float]
 MAX_ASPECT = 4 / 3
 PREFETCH = 4
 """Pieces that each worker keeps ready, in shared memory."""
@@ -45,7 +46,7 @@ class Augmentation:
     min_area: float
     flip: bool
 
-    def draw(self, seed: int, epoch: int, ids: np.ndarray) -> list[tuple[Crop, bool]]:
+    def draw(self, seed: int, epoch: int, ids: np.ndarray) -> list[View]:
         """Each sample's crop, as fractions of the image, and whether it is mirrored."""
         area, aspect, left, top, flip = uniform(seed, Draw.AUGMENTATION, epoch, ids, np.arange(5)[:, None])
         area = self.min_area + area * (1 - self.min_area)
@@ -64,6 +65,8 @@ class Loader:
     size: int
     device: torch.device
     workers: int = 0
+    decode_on_device: bool = False
+    """Only without workers."""
 
     def train(
         self, order: Order, steps: range, lanes: range, augmentation: Augmentation
@@ -95,7 +98,7 @@ class Loader:
     def _ranges(self, batches: Sequence[range], part: int, parts: int) -> Iterator["_Piece"]:
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             for ids, encoded in _read_ahead(self._read, map(np.array, batches[part::parts])):
-                views = [(None, False)] * len(ids)
+                views = [(WHOLE, False)] * len(ids)
                 yield ids, np.ones(len(ids), bool), self._decode(threads, ids, encoded, views)
 
     def _read(self, ids: np.ndarray) -> dict[int, bytes]:
@@ -107,17 +110,22 @@ class Loader:
         threads: ThreadPoolExecutor,
         ids: np.ndarray,
         encoded: dict[int, bytes],
-        views: Sequence[tuple[Crop | None, bool]],
+        views: Sequence[View],
     ) -> torch.Tensor:
+        def on_host(slot: int) -> np.ndarray:
+            try:
+                return decode(encoded[ids[slot]], self.size, *views[slot])
+            except UserError as error:
+                name = self.dataset.names(ids[slot : slot + 1])[0]
+                raise UserError(f"{name} in {self.dataset.location}: {error}") from None
+
+        if self.decode_on_device:
+            return decode_batch([encoded[sample] for sample in ids], self.size, views, self.device, on_host)
         images = np.empty((len(ids), self.size, self.size, 3), np.uint8)
 
         def fill(slots: range) -> None:
             for slot in slots:
-                try:
-                    images[slot] = decode(encoded[ids[slot]], self.size, *views[slot])
-                except UserError as error:
-                    name = self.dataset.names(ids[slot : slot + 1])[0]
-                    raise UserError(f"{name} in {self.dataset.location}: {error}") from None
+                images[slot] = on_host(slot)
 
         count = torch.get_num_threads()
         list(threads.map(fill, [share(range(len(ids)), part, count) for part in range(count)]))
@@ -130,17 +138,17 @@ class Loader:
             collate_fn=_unchanged,
             num_workers=workers,
             prefetch_factor=PREFETCH if workers else None,
-            pin_memory=self.device.type == "cuda",
+            pin_memory=self.device.type == "cuda" and not self.decode_on_device,
             worker_init_fn=_follow_the_rank,
             generator=torch.Generator(),
         )
         with _signals_blocked():
             pieces = iter(loader)
-        for piece in pieces:
+        for piece in _on_gpu(pieces, self.device) if self.device.type == "cuda" else pieces:
             if isinstance(piece, UserError):
                 raise piece
             ids, real, images = piece
-            yield Batch(ids, real, images.to(self.device, non_blocking=True).permute(0, 3, 1, 2))
+            yield Batch(ids, real, images.permute(0, 3, 1, 2))
 
 
 _Piece = tuple[np.ndarray, np.ndarray, torch.Tensor]
@@ -156,6 +164,28 @@ class _Pieces(IterableDataset):
             yield from self.produce(worker.id, worker.num_workers) if worker else self.produce(0, 1)
         except UserError as error:
             yield error  # Raised here, it would reach the rank with a traceback in its message.
+
+
+def _on_gpu(pieces: Iterator[_Piece | UserError], device: torch.device) -> Iterator[_Piece | UserError]:
+    """Each piece is decoded or copied ahead, on a CUDA stream of its own, beside the model's work."""
+    side = torch.cuda.Stream(device)
+
+    def fetch(_number: int) -> _Piece | UserError | None:
+        with torch.cuda.stream(side):
+            piece = next(pieces, None)
+            if piece is None or isinstance(piece, UserError):
+                return piece
+            ids, real, images = piece
+            images = images.to(device, non_blocking=True)
+        side.synchronize()  # Only this thread waits, and not for the model.
+        return ids, real, images
+
+    for _, piece in _read_ahead(fetch, itertools.count()):
+        if piece is None:
+            return
+        if not isinstance(piece, UserError):
+            piece[2].record_stream(torch.cuda.current_stream(device))
+        yield piece
 
 
 def _unchanged(piece: T) -> T:

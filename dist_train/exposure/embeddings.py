@@ -49,8 +49,7 @@ def embed(dataset: Dataset, config: Config, world: World) -> Path:
             world.say(
                 f"Embedding {sum(len(parts[path]) for path in missing):,} images with {exposure.backbone}"
             )
-            workers = hardware.choose_workers(world.device, config.data.workers, world.local_size)
-            loader = Loader(dataset, exposure.image_size, world.device, workers)
+            loader = world.loader(dataset, exposure.image_size, config.data)
             own = {path: parts[path] for path in missing[world.rank :: world.size]}
             world.gather(lambda: _compute(backbone, loader, own, world))
             world.lead(lambda: _assemble(list(parts), len(dataset), folder))
