@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, FixedLocator, MaxNLocator, NullFormatter
 
 from dist_train.report.study import Study
 
@@ -104,7 +104,8 @@ def _frequency(axes: Axes, runs: Coloured) -> None:
             counts, precisions = np.transpose(points)
             axes.scatter(counts, precisions, size, colour, alpha=alpha, linewidths=0, rasterized=many)
     axes.set_xscale("symlog", linthresh=1, linscale=0.3)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if axes.get_xlim()[1] < 3000 else (1,)))
+    steps = (1, 3) if axes.get_xlim()[1] < 3000 else (1,)
+    axes.xaxis.set_major_locator(FixedLocator([0, *(step * 10**n for n in range(9) for step in steps)]))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set(xlabel="known positives in training", ylabel="AP", ylim=(-2, 102))

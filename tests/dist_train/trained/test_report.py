@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -6,6 +7,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from dist_train import load_run
+from dist_train.report import charts
+from dist_train.report.study import Request, Study
 from dist_train.run import Run, write_json
 from sharding.errors import UserError
 
@@ -129,6 +132,14 @@ def test_9605_classes_make_a_small_page(moved, view, tmp_path):
     page.get_by_role("button", name="training positives").click()
     page.click("#next")
     assert (page.inner_text("#shown"), column(page, 1)[0]) == ("26 to 50 of 9,605", "class 9579")
+
+
+def test_classes_without_a_known_positive_stand_at_zero(moved):
+    description = moved.describe()
+    write_json(moved.description, description | {"positives": list(range(len(description["classes"])))})
+    svg = charts.draw([Study(moved.folder, "run", Request())])["AP against class frequency"]
+    ticks = re.findall(r">([^<>]+)</text>", svg.decode())
+    assert ticks[:3] == ["0", "1", "3"]
 
 
 def test_mistakes_are_refused(learnt, command, tmp_path):
