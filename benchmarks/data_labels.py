@@ -1,6 +1,6 @@
 """Time and memory from annotations the size of Open Images and LVIS to a saved label table.
 
-    python benchmarks/data_labels.py [--scale 0.1]
+    python -m benchmarks.data_labels [--scale 0.1]
 
 Each runs at a tenth of the size too, to show how the time grows. Needs 3 GB of temporary space.
 """
@@ -12,8 +12,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import polars as pl
-from data_measure import measure
 
+from benchmarks.data_measure import measure
 from sharding import arrays
 from sharding.importers.coco import read_coco
 from sharding.importers.openimages import Extras, read_openimages
@@ -108,8 +108,8 @@ def main():
         costs = []
         for scale in options.scale / 10, options.scale:
             with TemporaryDirectory() as folder:
-                measure(__file__, "--scale", scale, "--step", "write", name, folder)
-                costs.append(measure(__file__, "--step", "read", name, folder))
+                measure("-m", __spec__.name, "--scale", scale, "--step", "write", name, folder)
+                costs.append(measure("-m", __spec__.name, "--step", "read", name, folder))
                 size = (Path(folder) / "labels").stat().st_size / 1e9
             print(f"{name:10} {size:5.2f} GB: {costs[-1]}", flush=True)
         growth = costs[1].seconds / costs[0].seconds

@@ -1,6 +1,6 @@
 """`softexposure shard csv` beside a plain webdataset.ShardWriter script, each from start to exit.
 
-    python benchmarks/data_sharding.py [--scale 0.1]
+    python -m benchmarks.data_sharding [--scale 0.1]
 
 Both prove every image readable, shrink it if asked, and store it with its labels in shuffled order. Only
 ours also computes checksums and an index, and flushes to disk. Needs 4 GB of temporary space.
@@ -15,8 +15,9 @@ from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from data_measure import measure, photo
 from PIL import Image
+
+from benchmarks.data_measure import measure, photo
 
 CASES = [  # width, height, images, --max-side
     (256, 256, 5_000, None),
@@ -70,13 +71,13 @@ def main():
         return baseline(Path(options.baseline[0]), int(options.baseline[1]))
     costs = []
     # The baseline starts slowly, as webdataset imports torch. That would not matter on a real data set.
-    start_up = measure("-c", "import webdataset, PIL.Image").seconds
+    start_up = min(measure("-c", "import webdataset, PIL.Image").seconds for _ in range(3))
     for width, height, count, max_side in CASES:
         count = max(1, int(count * options.scale))
         with TemporaryDirectory() as name:
             folder = Path(name)
             size = write_input(folder, width, height, count)
-            plain = measure(__file__, "--baseline", folder, max_side or 0)
+            plain = measure("-m", __spec__.name, "--baseline", folder, max_side or 0)
             shutil.rmtree(folder / "out")
             flags = [
                 "--images",
@@ -87,7 +88,7 @@ def main():
                 folder / "out",
             ]
             flags += ["--max-side", max_side] if max_side else []
-            costs.append(measure("-c", "from launcher.cli import main; main()", "shard", "csv", *flags))
+            costs.append(measure("-m", "launcher", "shard", "csv", *flags))
         shrunk = f", shrunk to {max_side}" if max_side else ""
         print(f"{count:,} images of {width} x {height} and {size:.0f} kB{shrunk}")
         for who, cost in ("ShardWriter", plain), ("ours", costs[-1]):
