@@ -29,11 +29,14 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, Tensor, int]]):
         location: str | Path,
         image_size: int = 224,
         transform: Callable[[Image.Image], Any] | None = None,
+        mean: Sequence[float] = IMAGENET_DEFAULT_MEAN,
+        std: Sequence[float] = IMAGENET_DEFAULT_STD,
     ) -> None:
-        """`transform` gets an upright RGB square. Without one, images are normalised as for ImageNet."""
+        """`transform` gets an upright RGB square. Without one, images are normalised by `mean` and `std`."""
         self.dataset = Dataset.open(location)
         self.classes = self.dataset.classes
         self.image_size, self.transform = image_size, transform
+        self.mean, self.std = torch.tensor(mean), torch.tensor(std)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -41,8 +44,11 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[Any, Tensor, int]:
         ids = np.array([range(len(self))[index]])
         pixels = decode(self.dataset.read(ids)[0], self.image_size)
-        image = self.transform(Image.fromarray(pixels)) if self.transform else _normalised(pixels)
+        image = self.transform(Image.fromarray(pixels)) if self.transform else self._normalised(pixels)
         return image, torch.from_numpy(self.dataset.labels.dense(ids)[0]), int(ids[0])
+
+    def _normalised(self, pixels: np.ndarray) -> Tensor:
+        return ((torch.from_numpy(pixels) / 255 - self.mean) / self.std).permute(2, 0, 1)
 
 
 class ExposureLookup:
@@ -104,10 +110,3 @@ def _as_array(ids: Ids, images: int) -> np.ndarray:
     ):
         raise ValueError(f"Expected [B] sample ids from 0 to {images - 1}: the third part of each item.")
     return samples.astype(np.int64)
-
-
-def _normalised(pixels: np.ndarray) -> Tensor:
-    scaled = torch.from_numpy(pixels) / 255
-    return ((scaled - torch.tensor(IMAGENET_DEFAULT_MEAN)) / torch.tensor(IMAGENET_DEFAULT_STD)).permute(
-        2, 0, 1
-    )

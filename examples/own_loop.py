@@ -15,7 +15,8 @@ location, name, size, *words = sys.argv[1:]
 settings = dict(word.split("=", 1) for word in words)
 device = "cuda" if torch.cuda.is_available() else "cpu"
 
-data = LabelledImages(location, int(size))  # added
+expected = timm.get_pretrained_cfg(name)
+data = LabelledImages(location, int(size), mean=expected.mean, std=expected.std)  # added
 criterion = PartialLabelLoss(data, settings)  # added
 
 pretrained = settings.get("model.pretrained") != "false"

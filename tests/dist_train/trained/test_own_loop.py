@@ -27,7 +27,9 @@ def test_the_example_learns_with_under_ten_added_lines(learnt, monkeypatch, caps
 
 
 def test_items_are_what_the_trained_model_sees(learnt):
-    data, trained = LabelledImages(learnt.partial, 32), load_run(learnt.run, {"engine.device": "cpu"})
+    trained = load_run(learnt.run, {"engine.device": "cpu"})
+    wanted = trained.network.body.pretrained_cfg
+    data = LabelledImages(learnt.partial, 32, mean=wanted["mean"], std=wanted["std"])
     images, labels, ids = next(iter(DataLoader(data, 8, shuffle=True, num_workers=1)))
     assert np.array_equal(labels, data.dataset.labels.dense(ids.numpy()))
     expected = trained.predict(learnt.images / name for name in data.dataset.names(ids.numpy()))

@@ -43,7 +43,7 @@ def test_files_folders_data_sets_and_python_agree(learnt, predict, device, monke
 
 def test_top_k_and_threshold_select_from_all_scores(learnt, predict):
     everything = predict(learnt.full, "--top-k", 0)
-    assert (everything["score"].diff().over("image").drop_nulls() <= 0).all()
+    assert everything.filter(pl.col("score").diff().over("image") > 0).is_empty()
     place, likely = pl.int_range(pl.len()).over("image"), pl.col("score") >= 0.125
     assert_same(predict(learnt.full), everything.filter(place < 5))
     assert_same(predict(learnt.full, "--top-k", 99), everything)
