@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: install demo test test-gpu lint
+.PHONY: install demo test gpu lint
 
 install: .venv/installed
 
@@ -16,8 +16,9 @@ demo: install
 test: install
 	$(BIN)/pytest
 
-test-gpu: install
-	$(BIN)/pytest -m gpu
+gpu: install
+	$(BIN)/pytest -m gpu --junitxml=gpu-tests.xml
+	$(BIN)/python -m benchmarks.gpu --out gpu-results.json
 
 lint: install
 	$(BIN)/ruff check .

@@ -138,7 +138,8 @@ def main():
         assert losses(folder / "broken") == losses(folder / "unbroken")
         kinds = ", ".join(f"{count} {kind}" for kind, count in killed.most_common())
         print(
-            f"{killed.total()} kills ({kinds}) in {starts} starts over {steps_logged(folder / 'broken')} steps: "
+            f"{killed.total()} kills ({kinds}) in {starts} starts "
+            f"over {steps_logged(folder / 'broken')} steps: "
             "every weight and every step's loss equal the unbroken run's, bit for bit."
         )
 

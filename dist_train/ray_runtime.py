@@ -54,6 +54,8 @@ def node(bind: str, head: str | None, cpus: int, gpus: int | None) -> Iterator[N
 
     if head:
         _check_listening(head)
+    # At Ray's niceness of 15, any busy process on the host would starve actors and ranks.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     parent = None if len(tempfile.gettempdir()) <= LONGEST_TEMP_DIR else "/tmp"
     with tempfile.TemporaryDirectory("", "ray-", parent, ignore_cleanup_errors=True) as folder:
         settings = RayParams(

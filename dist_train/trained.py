@@ -138,6 +138,6 @@ def _config(run: Run, changes: Mapping[str, Any]) -> Config:
     if fixed := [key for key in changes if not key.startswith(CHANGEABLE)]:
         raise UserError(
             f"{fixed[0]} was fixed when {run.folder} was trained. "
-            "You can set engine.device, engine.precision, data.workers, data.decode, data.cache_* and exposure.*."
+            f"You can set the keys that begin with {', '.join(CHANGEABLE)}"
         )
     return config

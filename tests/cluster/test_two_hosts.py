@@ -3,6 +3,7 @@
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -56,6 +57,14 @@ def trains_on(job, program, steps=5):
     assert steps_logged(job.folder) >= goal, program.output()
 
 
+def saves(job, program):
+    until(
+        lambda: any(job.folder.glob("checkpoints/step-*")) or program.process.poll() is not None,
+        program.output,
+    )
+    assert program.process.poll() is None, program.output()
+
+
 def test_torchrun_spreads_the_pool_restarts_a_rank_and_ends_at_a_cut(job, hosts, cluster):
     pool = {"exposure.actors": 2, "exposure.ray_address": cluster, "engine.timeout_seconds": 20}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
@@ -64,7 +73,7 @@ def test_torchrun_spreads_the_pool_restarts_a_rank_and_ends_at_a_cut(job, hosts,
         host.start(*torchrun, f"--node-rank={number}", "-m", "dist_train", *job.words(ENDLESS | pool))
         for number, host in enumerate(hosts)
     ]
-    trains_on(job, agents[0])
+    saves(job, agents[0])
     assert [len(host.processes("^ray::SliceActor")) for host in hosts] == [1, 1]
 
     hosts[1].processes(RANK)[0].kill()
@@ -83,13 +92,16 @@ def test_launch_ray_restarts_from_the_checkpoint_and_saves_at_ctrl_c(job, start,
     words = job.words(settings | {"run.dir": run.name, "exposure.ray_address": cluster})
     job.folder = run
     launcher = hosts[0].start(*SOFTEXPOSURE, "launch", "ray", "--nodes=2", *words)
-    until(lambda: any(run.glob("checkpoints/step-*")) or launcher.process.poll() is not None, launcher.output)
+    saves(job, launcher)
     (rank,) = hosts[1].processes(RANK)
     rank.suspend()
     token = (tmp_path / "token").read_text()
-    for host in hosts:
+    # The launcher is a driver, not one of the Ray's own processes: docs/clusters.md states its open port.
+    (driver,) = hosts[0].processes(r"^\S+ -m launcher launch")
+    pid = re.search(r"NSpid:.*\s(\d+)", Path(f"/proc/{driver.pid}/status").read_text())[1]
+    for host, but in zip(hosts, [f"pid={pid},", "^$"], strict=True):
         assert len(host.processes("^ray::SliceActor")) == 1
-        assert host.listening() - {"127.0.0.1", "::1"} == {host.address}
+        assert host.listening(but) - {"127.0.0.1", "::1"} == {host.address}
         assert not host.processes(token)
     rank.kill()
     launcher.wait_for("(?s)killed by signal 9.*Restarting from the last checkpoint.*Resuming from step")
@@ -128,7 +140,7 @@ def test_launch_ray_finishes_a_job_and_does_not_repeat_a_mistake(job, hosts, clu
 def test_launch_ray_waits_for_a_node_to_replace_a_dead_one(job, hosts, cluster, tmp_path):
     settings = ENDLESS | {"loss.name": "ne", "exposure.ray_address": cluster}
     launcher = hosts[0].start(*SOFTEXPOSURE, "launch", "ray", "--nodes=2", *job.words(settings))
-    trains_on(job, launcher)
+    saves(job, launcher)
     hosts[1].processes(r"^\S+ -m launcher ray-node")[0].kill()
     launcher.wait_for("Node . of the job has died")
     ready(start_node(hosts[1], tmp_path, f"--join={cluster}"))

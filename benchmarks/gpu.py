@@ -1,0 +1,148 @@
+"""The GPU benchmarks, on generated input and without downloads. `make gpu` runs them after the GPU tests.
+
+python -m benchmarks.gpu --out gpu-results.json [--small]
+
+`--small` only proves that they run, and does so on a CPU too.
+"""
+
+import argparse
+import json
+import shutil
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from benchmarks.data_measure import measure, photo
+from dist_train import defaults, hardware, model
+from dist_train.arguments import configure
+from dist_train.config import ExposureConfig
+from dist_train.engines import open_engine
+from dist_train.exposure import cache, space
+from dist_train.exposure.neighbours import open_lookups
+from dist_train.world import World
+from sharding.dataset import Dataset
+from sharding.importers.folders import shard_folders
+from sharding.options import Options
+
+
+class Size(NamedTuple):
+    model: str
+    pixels: int
+    batch: int
+    images: int
+    embeddings: int
+
+
+FULL, SMALL = Size("resnet50", 224, 256, 25_600, 1_700_000), Size("test_resnet", 32, 16, 64, 3_000)
+CLASSES, WORKERS = 10, 16
+
+
+def write_set(folder, size):
+    photos = [photo(500, 375, seed) for seed in range(16)]
+    for number in range(size.images):
+        (parent := folder / f"images/{number % CLASSES}").mkdir(parents=True, exist_ok=True)
+        (parent / f"{number}.jpg").write_bytes(photos[number % len(photos)])
+    megabytes = size.images * len(photos[0]) / 1e6
+    shard_folders(folder / "images", folder / "set", options=Options(shard_mb=megabytes / (4 * WORKERS)))
+    labels = Dataset.open(folder / "set").labels.dense(np.arange(size.images))
+    np.savez(folder / "tables.npz", labels=labels, temperatures=-np.ones(labels.shape, np.float32))
+
+
+def synthetic(values, size, world):
+    """Images a second of the same model and engine, on one batch that stays on the device."""
+    config = defaults.resolve(configure(values), size.images)
+    precision = hardware.choose_precision(world.device)
+    network = model.create(size.model, CLASSES, size.pixels, precision, pretrained=False)
+    if config.engine.compile:
+        network.compile(dynamic=False)
+    shape = size.batch, size.pixels, size.pixels, 3
+    images = torch.randint(256, shape, dtype=torch.uint8, device=world.device).permute(0, 3, 1, 2)
+    with open_engine(network, config, world, {}) as engine:
+        for _ in ("warm-up", "timed"):
+            began = time.perf_counter()
+            for _ in range(size.images // size.batch):
+                engine.accumulate(images, lambda logits: logits.square().mean(), True)
+                updated = engine.step(1e-4)
+            assert updated  # Reading it waits for the device.
+    return size.images / (time.perf_counter() - began)
+
+
+def from_shards(values, size):
+    """Images a second in the last epoch of `softexposure train`."""
+    shutil.rmtree(run := values["run.dir"], ignore_errors=True)
+    measure("-m", "launcher", "train", "--ranks=1", *(f"{key}={value}" for key, value in values.items()))
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return size.images / sum(row["seconds"] for row in rows if row["epoch"] == values["train.epochs"])
+
+
+def stock(folder, size):
+    places = ["--data", folder / "set", "--tables", folder / "tables.npz", "--out", folder / "stock.json"]
+    sizes = ["--size", size.pixels, "--batch-size", size.batch, "--workers", min(hardware.cores(), WORKERS)]
+    measure(
+        "-m", "benchmarks.stock", "train", "--tuned", "--untrained", "--model", size.model, *places, *sizes
+    )
+    return json.loads((folder / "stock.json").read_text())["images_per_second"]
+
+
+def all_neighbours(folder, size, world):
+    """Seconds to load the index, look up every image exactly and store the answers."""
+    rng = np.random.default_rng(0)
+    cache.save(
+        folder / space.EMBEDDINGS, rng.standard_normal((size.embeddings, 512), np.float32).astype("f2")
+    )
+    cache.save(folder / space.MEAN, np.zeros(512, np.float32))
+    began = time.perf_counter()
+    with open_lookups(
+        space.Space(folder, False, world.device), ExposureConfig(centre=False), world
+    ) as lookups:
+        lookups.fill()
+    return time.perf_counter() - began
+
+
+def run(folder, size, world):
+    """Each result's name and value."""
+    yield "device", torch.cuda.get_device_name() if world.device.type == "cuda" else "cpu"
+    yield "cores", hardware.cores()
+    yield f"seconds for the neighbours of {size.embeddings:,} × 512", all_neighbours(folder, size, world)
+    write_set(folder, size)
+    yield "images a second, stock loop with mixed precision", stock(folder, size)
+    values = {
+        "data.train": folder / "set",
+        "run.dir": folder / "run",
+        "data.image_size": size.pixels,
+        "model.name": size.model,
+        "model.pretrained": False,
+        "train.epochs": 3,
+        "train.batch_size": size.batch,
+        "train.micro_batch_size": size.batch,
+    }
+    for mode in ("eager", "compiled") if size is FULL else ("eager",):
+        values["engine.compile"] = mode == "compiled"
+        yield f"images a second, {mode}, synthetic", synthetic(values, size, world)
+        for place in ("host", "device"):
+            rate = from_shards(values | {"data.decode": place}, size)
+            yield f"images a second, {mode}, from shards, decoded on the {place}", rate
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--small", action="store_true")
+    options = parser.parse_args()
+    if not options.small and not torch.cuda.is_available():
+        parser.error("there is no CUDA GPU")
+    world, results = World(hardware.choose_device()), {}
+    hardware.tune(world.device)
+    with TemporaryDirectory() as name:
+        for title, value in run(Path(name), SMALL if options.small else FULL, world):
+            results[title] = value
+            print(f"{title}: {value}", flush=True)
+            options.out.write_text(json.dumps(results, indent=1, ensure_ascii=False), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
