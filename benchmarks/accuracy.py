@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.accuracy_cases import Case, cases
+from benchmarks.accuracy_cases import VARIANTS, Case, cases
 from benchmarks.accuracy_tables import plot, tables
 from benchmarks.probe import probe
 from benchmarks.samples import prepare
@@ -39,7 +39,8 @@ def measure(case: Case, work: Path) -> dict:
         "data.val": work / f"{case.labels.split('-')[0]}-val",
         "run.dir": folder,
     }
-    config = configure(RECIPE | places | {"loss.name": case.loss, "train.seed": case.seed})
+    _, changes = VARIANTS.get(case.model, (None, {}))
+    config = configure(RECIPE | places | changes | {"loss.name": case.loss, "train.seed": case.seed})
     with contextlib.redirect_stdout(io.StringIO()):
         if case.model == "probe":
             return case._asdict() | {"map": round(probe(config), 2)}

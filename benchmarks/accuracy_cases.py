@@ -7,11 +7,18 @@ MASKS = ["coco-paper10", "coco-paper50", "coco-class20", "coco-single", "coco-ve
 MASKS += ["cifar-keep10", "cifar-keep50"]
 SHARES = [10, 30, 50, 70, 90]
 PLOTS = [["ne", "wne", "fe", "se", "cse"], ["ls", "se-l", "se-i", "se", "cse"]]
+VARIANTS = {
+    "evidence from ResNet-50": ("cse", {"exposure.backbone": "resnet50.a1_in1k"}),
+    "evidence from DINOv2 small": ("cse", {"exposure.backbone": "vit_small_patch14_dinov2.lvd142m"}),
+    "neighbours at a recall of 0.95": ("cse", {"exposure.recall": 0.95}),
+    "the paper's beta of 5": ("se", {"loss.beta": 5}),
+}
+"""Changes to the fine-tuned model's loss and settings, each tried on `coco-paper10`."""
 
 
 class Case(NamedTuple):
     model: str
-    """`tuned` is the fine-tuned model, `probe` a linear classifier on the backbone's embeddings."""
+    """`tuned` is the fine-tuned model, `probe` a linear classifier on the embeddings; or one of `VARIANTS`."""
     labels: str
     loss: str
     seed: int = 0
@@ -26,5 +33,6 @@ def cases() -> list[Case]:
         *(Case("tuned", *pair) for pair in table),
         *(Case("tuned", *pair, seed) for seed in (1, 2) for pair in headline),
         *(Case("tuned", labels, "se-i") for labels in MASKS),
+        *(Case(name, "coco-paper10", loss) for name, (loss, _) in VARIANTS.items()),
         *(Case("probe", *pair) for pair in table + plotted),
     ]

@@ -4,7 +4,7 @@ from statistics import mean, stdev
 
 from matplotlib.figure import Figure
 
-from benchmarks.accuracy_cases import LOSSES, MASKS, PLOTS, SHARES, Case
+from benchmarks.accuracy_cases import LOSSES, MASKS, PLOTS, SHARES, VARIANTS, Case
 
 
 def tables(results: dict[Case, dict]) -> str:
@@ -25,6 +25,9 @@ def tables(results: dict[Case, dict]) -> str:
             closed = (mean(found[-1]) - peer) / (mean(full) - peer)
             rows.append([labels, *map(cell, found), cell(full), f"{closed:.0%}"])
         lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
+    lines += [
+        f"{loss}, {name}: {cell(scores(name, 'coco-paper10', loss))}" for name, (loss, _) in VARIANTS.items()
+    ]
     return "\n".join(lines)
 
 

@@ -127,6 +127,8 @@ class _Training:
 
     def _announce(self, exposure: Exposure, network: model.Network) -> None:
         config, dataset, world = self.job.config, self.job.dataset, self.job.world
+        if exposure.lookups and not exposure.lookups.index:
+            world.say("All neighbours are cached")
         if exposure.findings:
             world.lead(lambda: write_json(self.run.findings, exposure.findings))
         world.say(

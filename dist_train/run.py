@@ -150,6 +150,8 @@ class Run:
             "locations": {
                 "train": dataset.location,
                 "val": str(Location.parse(config.data.val)) if config.data.val else None,
+                "backbone": _absolute(config.exposure.weights),
+                "cache": _absolute(config.exposure.cache_dir),
             },
             "images": len(dataset),
             "classes": [asdict(entry) for entry in dataset.classes],
@@ -226,6 +228,10 @@ def _digest(setting: str | None) -> str | None:
         return checksum(weights_file(setting)) if setting else None
     except UserError:  # Whatever needs the file will say so.
         return None
+
+
+def _absolute(setting: str | None) -> str | None:
+    return _public(setting if not setting or "://" in setting else str(Path(setting).expanduser().absolute()))
 
 
 def _public(value: Any) -> Any:

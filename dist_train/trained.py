@@ -130,9 +130,14 @@ def open_run(folder: str | Path, settings: Mapping[str, Any]) -> Iterator[Traine
 
 def _config(run: Run, changes: Mapping[str, Any]) -> Config:
     known = Config().flat()
-    stored = run.describe()["settings"]
+    description = run.describe()
+    locations = description["locations"]  # Whole paths, because the run may be used from another folder.
+    stored = description["settings"] | {
+        "exposure.weights": locations["backbone"],
+        "exposure.cache_dir": locations["cache"],
+    }
     kept = {key: value for key, value in stored.items() if key in known and not key.startswith(NOT_INHERITED)}
-    if not Path(kept["exposure.cache_dir"] or "").expanduser().is_dir():
+    if not Path(kept["exposure.cache_dir"] or "").is_dir():
         kept["exposure.cache_dir"] = None
     config = configure(kept | dict(changes))
     if fixed := [key for key in changes if not key.startswith(CHANGEABLE)]:

@@ -151,9 +151,7 @@ def open_lookups(space: Space, exposure: ExposureConfig, world: World) -> Iterat
     table = NeighbourTable(space, exposure.k, recall, world)
     with ExitStack() as stack:
         index: Index | None = None
-        if table.complete():
-            world.say("All neighbours are cached")
-        else:
+        if not table.complete():
             cut = _cells(space, exposure.k, recall, table) if recall < 1 < len(space) else None
             if exposure.actors:
                 index = stack.enter_context(open_pool(space, exposure, world, cut))

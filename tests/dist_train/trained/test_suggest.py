@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -126,3 +127,13 @@ def test_two_ranks_suggest_what_one_does(learnt, tmp_path):
     trained = load_run(learnt.run, {"engine.device": "cpu"})
     one = suggest(trained, trained.open(learnt.partial), Budget(50))
     assert pl.read_parquet(tmp_path / "two.parquet")["image", "label"].equals(one["image", "label"])
+
+
+def test_a_run_with_relative_paths_suggests_from_another_folder(job, tiny, drawn, tmp_path, monkeypatch):
+    shutil.copy(tiny["exposure.weights"], tmp_path / "backbone.safetensors")
+    monkeypatch.chdir(tmp_path)
+    job.train({"exposure.weights": "backbone.safetensors", "exposure.cache_dir": "cache", "train.epochs": 1})
+    monkeypatch.chdir(job.folder)
+    monkeypatch.delattr("dist_train.exposure.embeddings._compute")
+    trained = load_run(job.folder)
+    assert suggest(trained, trained.open(drawn.partial), Budget(5, 0))["evidence"].count() == 5
