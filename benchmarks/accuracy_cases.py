@@ -18,7 +18,7 @@ VARIANTS = {
 
 class Case(NamedTuple):
     model: str
-    """`tuned` is the fine-tuned model, `probe` a linear classifier on the embeddings; or one of `VARIANTS`."""
+    """`tuned` (the fine-tuned model), `probe` (a linear classifier on embeddings) or one of `VARIANTS`."""
     labels: str
     loss: str
     seed: int = 0
@@ -32,7 +32,7 @@ def cases() -> list[Case]:
     return [
         *(Case("tuned", *pair) for pair in table),
         *(Case("tuned", *pair, seed) for seed in (1, 2) for pair in headline),
-        *(Case("tuned", labels, "se-i") for labels in MASKS),
+        *(Case("tuned", labels, "se-i") for labels in ("coco-paper10", "coco-verified")),
         *(Case(name, "coco-paper10", loss) for name, (loss, _) in VARIANTS.items()),
         *(Case("probe", *pair) for pair in table + plotted),
     ]
