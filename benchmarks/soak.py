@@ -22,6 +22,7 @@ import torch
 from safetensors.torch import save_file
 
 from dist_train.interrupts import MISTAKE
+from launcher import local
 from launcher.drawings import draw_set
 from sharding.importers.csv import shard_csv
 from sharding.masks import mask
@@ -75,9 +76,16 @@ def processes_by_kind(ranks):
 
 
 def advance(ranks, run, steps):
-    """Wait until the job has logged so many more steps, or has ended."""
+    """Wait until the job has logged so many more steps, or has ended as it would under our launcher."""
     goal = steps_logged(run) + steps
-    until(lambda: steps_logged(run) >= goal or not ranks.running(), ranks.output)
+
+    def statuses():
+        return [process.exitcode for process in ranks.processes]
+
+    until(lambda: steps_logged(run) >= goal or set(statuses()) != {None}, ranks.output)
+    if set(statuses()) != {None}:
+        local.wait(statuses, lambda message: None)
+        ranks.kill()
 
 
 def torment(words, count, run, kills, chance):
