@@ -143,7 +143,7 @@ class Loader:
             generator=torch.Generator(),
         )
         with _signals_blocked():
-            pieces = iter(loader)
+            pieces = _received(iter(loader)) if workers else iter(loader)
         for piece in _on_gpu(pieces, self.device) if self.device.type == "cuda" else pieces:
             if isinstance(piece, UserError):
                 raise piece
@@ -164,6 +164,14 @@ class _Pieces(IterableDataset):
             yield from self.produce(worker.id, worker.num_workers) if worker else self.produce(0, 1)
         except UserError as error:
             yield error  # Raised here, it would reach the rank with a traceback in its message.
+
+
+def _received(pieces: Iterator[T]) -> Iterator[T]:
+    """A worker that dies while it hands a piece over shows as a broken socket, not in torch's usual words."""
+    try:
+        yield from pieces
+    except (ConnectionError, EOFError, FileNotFoundError) as error:
+        raise RuntimeError(f"DataLoader worker exited unexpectedly: {error}") from None
 
 
 def _on_gpu(pieces: Iterator[_Piece | UserError], device: torch.device) -> Iterator[_Piece | UserError]:

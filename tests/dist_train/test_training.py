@@ -10,7 +10,7 @@ from sklearn.metrics import average_precision_score
 
 from dist_train import engines, jobs, losses
 from dist_train.arguments import parse
-from dist_train.interrupts import Stopped
+from dist_train.interrupts import Fault, Stopped
 from sharding.dataset import Dataset
 from sharding.errors import UserError
 from sharding.images import decode
@@ -166,3 +166,13 @@ def test_index_leaves_training_nothing_to_compute(job, capsys):
     printed = capsys.readouterr().out
     assert "All neighbours are cached" in printed
     assert "Embedding" not in printed
+
+
+@pytest.mark.parametrize("error", [ConnectionResetError, EOFError, FileNotFoundError])
+def test_a_loader_that_dies_while_it_hands_a_batch_over_is_a_fault_worth_a_restart(job, monkeypatch, error):
+    def broken(_self):
+        raise error
+
+    monkeypatch.setattr("multiprocessing.resource_sharer.DupFd.detach", broken)
+    with pytest.raises(Fault, match="A loader process was killed"):
+        job.train({"data.workers": 1, "loss.name": "ne"})
