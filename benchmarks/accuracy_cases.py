@@ -32,7 +32,7 @@ def cases() -> list[Case]:
     return [
         *(Case("tuned", *pair) for pair in table),
         *(Case("tuned", *pair, seed) for seed in (1, 2) for pair in headline),
-        *(Case("tuned", labels, "se-i") for labels in ("coco-paper10", "coco-verified")),
+        *(Case("tuned", f"coco-{mask}", loss) for mask in ("paper10", "verified") for loss in ("se-i", "ls")),
         *(Case(name, "coco-paper10", loss) for name, (loss, _) in VARIANTS.items()),
         *(Case("probe", *pair) for pair in table + plotted),
     ]

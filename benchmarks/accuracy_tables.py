@@ -15,13 +15,13 @@ def tables(results: dict[Case, dict]) -> str:
         return "" if not values else f"{mean(values):.1f}" + (f" ± {stdev(values):.1f}" if values[1:] else "")
 
     lines = []
-    for model, shown in (("tuned", [*LOSSES[:-1], "se-i", "cse"]), ("probe", LOSSES)):
+    for model, shown in (("tuned", ["se-i", "ls", *LOSSES]), ("probe", LOSSES)):
         header = [model, *(f"`{loss}`" for loss in shown), "full labels", "gap closed"]
         rows = [header, ["---"] * len(header)]
         for labels in MASKS:
             found = [scores(model, labels, loss) for loss in shown]
             full = scores(model, f"{labels.split('-')[0]}-full", "cse")
-            peer = max(mean(values) for values in found[:-1] if values)
+            peer = max(mean(values) for values in found[-len(LOSSES) : -1])
             closed = (mean(found[-1]) - peer) / (mean(full) - peer)
             rows.append([labels, *map(cell, found), cell(full), f"{closed:.0%}"])
         lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
