@@ -15,6 +15,7 @@ from torchvision.transforms import v2
 
 from benchmarks import stock
 from benchmarks.data_measure import photo
+from dist_train.model import normalise
 from sharding.dataset import Dataset
 from sharding.importers.folders import shard_folders
 from sharding.order import Order, window_for
@@ -29,7 +30,7 @@ def ours(folder, size):
     loader = Loader(dataset, size, torch.device("cpu"))
     shift, scale = torch.ones(2, 1, 3, 1, 1)
     for batch in loader.train(order, range(order.steps_per_epoch), range(BATCH), Augmentation(0.7, True)):
-        yield torch.addcmul(shift, batch.images.float(), scale)  # As the model does first.
+        yield normalise(batch.images, scale, shift)  # As the model does first.
 
 
 def webdataset(folder, size):

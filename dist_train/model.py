@@ -36,7 +36,7 @@ class Network(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         with hardware.autocast(images.device, self.precision):
-            return self.body(torch.addcmul(self.shift, images.float(), self.scale)).float()
+            return self.body(normalise(images, self.scale, self.shift)).float()
 
     def heads(self) -> list[nn.Module]:
         """The classifier, of which distilled models have two."""
@@ -82,6 +82,15 @@ class Network(nn.Module):
         for module in self.frozen:
             module.eval()
         return self
+
+
+def normalise(images: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+    """The [1, 3, 1, 1] factors are laid out along a row, so that a CPU works on rows and not on pixels."""
+    scale, shift = (
+        factor.expand(-1, -1, -1, images.shape[3]).contiguous(memory_format=torch.channels_last)
+        for factor in (scale, shift)
+    )
+    return images.to(torch.float32, copy=True).mul_(scale).add_(shift)
 
 
 class _Float32Linear(nn.Linear):
