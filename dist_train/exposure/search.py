@@ -6,15 +6,14 @@ from typing import Any, Protocol
 import torch
 from torch.nn.functional import pad
 
-from dist_train import hardware
 from dist_train.exposure.cells import Cells
+from dist_train.exposure.numbers import TOLERANCES, Numbers, narrowest
 from sharding.errors import UserError
 
 MAX_CANDIDATES = 2048
 """The most that FAISS returns on a GPU."""
 LARGE_SLICE = 20_000
 GROUP = 32
-TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
 
 
 class Search(Protocol):
@@ -49,29 +48,28 @@ class FaissSearch:
 
 
 class ProductSearch:
-    """Blocked matrix products, in 16 bits where the device has them."""
+    """Blocked matrix products."""
 
-    def __init__(self, vectors: torch.Tensor) -> None:
-        self.precision = _precision(vectors.device)
-        self.tolerance, self.rows = TOLERANCES[self.precision], len(vectors)
-        self.block, self.queries = (1 << 19, 1024) if vectors.is_cuda else (1 << 15, 512)
-        *whole, last = vectors.to(self.precision).split(self.block)
+    def __init__(self, vectors: torch.Tensor, numbers: Numbers) -> None:
+        self.numbers, self.tolerance, self.rows = numbers, numbers.tolerance, len(vectors)
+        self.block, self.queries = (1 << 19, 1024) if vectors.is_cuda else (1 << 17, 256)
+        *whole, last = numbers.encode(vectors).split(self.block)
         self.blocks = [*whole, pad(last, (0, 0, 0, -len(last) % GROUP))]
 
     def __call__(self, queries: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-        found = [self._search(part, count) for part in queries.to(self.precision).split(self.queries)]
+        found = [self._search(part, count) for part in self.numbers.encode(queries).split(self.queries)]
         return torch.cat([scores for scores, _ in found]), torch.cat([rows for _, rows in found])
 
     def _search(self, queries: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         scores, rows = [], []
         for start, block in zip(range(0, self.rows, self.block), self.blocks, strict=True):
-            products = queries @ block.T
-            products[:, self.rows - start :] = -torch.inf
+            products = self.numbers.multiply(queries, block.T)
+            products[:, self.rows - start :] = self.numbers.lowest
             best, columns = _best(products, count)
             scores.append(best)
             rows.append(start + columns)
         best, places = torch.cat(scores, 1).topk(count)
-        return best.float(), torch.cat(rows, 1).gather(1, places)
+        return best.float() * self.numbers.unit, torch.cat(rows, 1).gather(1, places)
 
 
 class CellSearch:
@@ -82,17 +80,16 @@ class CellSearch:
     """
 
     TILE = 128
-    MAX_PRODUCTS = 1 << 27
+    MAX_PRODUCTS = 1 << 26
 
-    def __init__(self, vectors: torch.Tensor, cells: Cells) -> None:
-        self.cells, self.precision = cells, _precision(vectors.device)
-        self.tolerance = TOLERANCES[self.precision]
+    def __init__(self, vectors: torch.Tensor, numbers: Numbers, cells: Cells) -> None:
+        self.cells, self.numbers, self.tolerance = cells, numbers, numbers.tolerance
         homes = cells.nearest(vectors, 1)[:, 0]
         self.sizes = homes.bincount(minlength=len(cells.centroids)).tolist()
         members = [
             pad(rows, (0, -len(rows) % self.TILE), value=-1) for rows in homes.argsort().split(self.sizes)
         ]
-        self.blocks = [vectors[rows].to(self.precision) for rows in members]
+        self.blocks = [numbers.encode(vectors[rows]) for rows in members]
         self.tiles = torch.tensor([len(rows) // self.TILE for rows in members])
         self.rows = torch.cat(members)
 
@@ -100,7 +97,7 @@ class CellSearch:
         probed = self.cells.nearest(queries, self.cells.probes)
         width = max(int(self.tiles[probed].sum(1).max()), -(-count // self.TILE))
         step = max(self.MAX_PRODUCTS // (width * self.TILE), 1)
-        parts = zip(queries.to(self.precision).split(step), probed.split(step), strict=True)
+        parts = zip(self.numbers.encode(queries).split(step), probed.split(step), strict=True)
         found = [self._search(*part, width, count) for part in parts]
         return torch.cat([scores for scores, _ in found]), torch.cat([rows for _, rows in found])
 
@@ -108,7 +105,7 @@ class CellSearch:
         self, queries: torch.Tensor, probed: torch.Tensor, width: int, count: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each query gets `width` slots, and each tile that it probes fills one with its products."""
-        tiles = self.tiles[probed]
+        numbers, tiles = self.numbers, self.tiles[probed]
         first_slots = tiles.cumsum(1) - tiles + width * torch.arange(len(queries))[:, None]
         # One entry for each pair of a query and a cell, by cell; then one for each of the pair's tiles.
         cells, pairs = probed.flatten().sort(stable=True)
@@ -118,19 +115,23 @@ class CellSearch:
         tile_in_slot = torch.zeros(len(queries) * width, dtype=torch.int64)
         tile_in_slot[slots] = (self.tiles.cumsum(0) - self.tiles)[cells][pair] + tile
 
-        products = queries.new_full((len(queries) * width, self.TILE), -torch.inf)
+        products = torch.full((len(queries) * width, self.TILE), numbers.lowest, dtype=numbers.product)
         visits = cells.bincount(minlength=len(self.blocks))
         askers = (pairs // probed.shape[1]).split(visits.tolist())
         targets = slots.split((visits * self.tiles).tolist())
         for block, size, asking, target in zip(self.blocks, self.sizes, askers, targets, strict=True):
             if len(target):
-                scores = queries.index_select(0, pad(asking, (0, -len(asking) % 8))) @ block.T
-                scores[:, size:] = -torch.inf
+                scores = numbers.multiply(
+                    queries.index_select(0, pad(asking, (0, -len(asking) % 8))), block.T
+                )
+                scores[:, size:] = numbers.lowest
                 products.index_copy_(0, target, scores[: len(asking)].view(-1, self.TILE))
 
         best, columns = _best(products.view(len(queries), -1), count)
         found = tile_in_slot.view(-1, width).gather(1, columns // self.TILE) * self.TILE + columns % self.TILE
-        return best.float(), self.rows[found].masked_fill_(best.isinf(), -1)
+        missing = best == numbers.lowest
+        scores = (best.float() * numbers.unit).masked_fill_(missing, -torch.inf)
+        return scores, self.rows[found].masked_fill_(missing, -1)
 
 
 def _best(products: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -147,19 +148,16 @@ def _best(products: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tenso
     return best, member * grouped.shape[2] + group
 
 
-def _precision(device: torch.device) -> torch.dtype:
-    return torch.float16 if device.type == "cuda" else hardware.choose_precision(device)
-
-
 def create(name: str, vectors: torch.Tensor, scratch_mb: int, cells: Cells | None = None) -> Search:
-    """`auto` is FAISS, unless it is missing, or a slice is large enough for 16-bit products to pay."""
+    """`auto` is FAISS, unless it is missing, or a slice is large enough for narrow numbers to pay."""
+    numbers = narrowest(vectors.device, vectors.shape[1])
     if cells and not vectors.is_cuda:  # A GPU searches all of a slice faster than a CPU searches a part.
-        return CellSearch(vectors, cells)
+        return CellSearch(vectors, numbers, cells)
     if name == "auto":
-        sixteen_bits = _precision(vectors.device) != torch.float32
+        narrow = numbers.product != torch.float32
         missing = importlib.util.find_spec("faiss") is None
-        name = "torch" if missing or (sixteen_bits and len(vectors) > LARGE_SLICE) else "faiss"
-    return FaissSearch(vectors, scratch_mb) if name == "faiss" else ProductSearch(vectors)
+        name = "torch" if missing or (narrow and len(vectors) > LARGE_SLICE) else "faiss"
+    return FaissSearch(vectors, scratch_mb) if name == "faiss" else ProductSearch(vectors, numbers)
 
 
 def _faiss() -> Any:

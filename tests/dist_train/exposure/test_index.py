@@ -8,9 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dist_train.config import ExposureConfig
-from dist_train.exposure import cells, search
+from dist_train.exposure import cells, numbers, search
 from dist_train.exposure.index import MISSING, Slice, merge
 from sharding.order import share
+
+NUMBERS = {
+    "int8": numbers.integers,
+    "float16": lambda width: numbers.floats(torch.float16),
+    "float32": lambda width: numbers.floats(torch.float32),
+}
 
 
 def lookup(space, ids, k, backend, slices=1, cut=None):
@@ -55,9 +61,26 @@ def test_an_answer_does_not_depend_on_the_other_queries(make_space, clustered):
 
 
 def test_products_agree_with_faiss_over_several_blocks(make_space, device):
-    space = make_space(np.random.default_rng(0).normal(size=(70_001, 24)), device=device)
-    ids = np.arange(0, 70_001, 100)
+    space = make_space(np.random.default_rng(0).normal(size=(140_001, 24)), device=device)
+    ids = np.arange(0, 140_001, 200)
     assert np.array_equal(lookup(space, ids, 10, "torch").ids, lookup(space, ids, 10, "faiss").ids)
+
+
+@pytest.mark.parametrize("width", [3, 64, 512, 2048])
+@pytest.mark.parametrize("kind", ["normal", "one-hot", "one large number", "alike"])
+@pytest.mark.parametrize("kept_as", NUMBERS)
+def test_products_are_within_their_tolerance(kept_as, kind, width):
+    noise = torch.randn(300, width, generator=torch.Generator().manual_seed(1))
+    vectors = {
+        "normal": noise,
+        "one-hot": torch.eye(width)[noise.argmax(1)],
+        "one large number": noise.abs() + 300 * torch.eye(width)[0],
+        "alike": noise / 100 + 1,
+    }[kind]
+    vectors = torch.nn.functional.normalize(vectors)
+    products = search.ProductSearch(vectors, NUMBERS[kept_as](width))
+    scores, rows = products(vectors, len(vectors))
+    assert (scores - (vectors @ vectors.T).gather(1, rows)).abs().max() <= products.tolerance
 
 
 @given(count=st.integers(2, 1500), k=st.integers(1, 25), slices=st.integers(1, 4), probes=st.integers(1, 6))
@@ -75,6 +98,17 @@ def test_cells_give_the_nearest_of_the_probed_images_for_any_cut(
         probed = cut.nearest(vectors[image, None], cut.probes)[0].tolist()
         inside = [other for other in slow_neighbours(space, image, count - 1) if homes[other] in probed]
         assert answer == (inside + [MISSING] * k)[:k]
+
+
+@pytest.mark.parametrize("probed", [False, True])
+def test_all_kinds_of_number_give_the_same_neighbours(make_space, clustered, monkeypatch, probed):
+    space, ids, answers = make_space(clustered(3000, 96), True), np.arange(0, 3000, 9), []
+    cut = space.folder / "cells" if probed else None
+    cells.fit(space, 10, 0.9).save(space.folder / "cells")
+    for kind in NUMBERS.values():
+        monkeypatch.setattr(search, "narrowest", lambda device, width, kind=kind: kind(width))
+        answers.append(lookup(space, ids, 10, "torch", 2, cut).ids.tolist())
+    assert answers[0] == answers[1] == answers[2]
 
 
 @pytest.mark.parametrize("width", [6, 24])

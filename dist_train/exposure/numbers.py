@@ -1,0 +1,52 @@
+"""The numbers in which a search multiplies unit vectors, and how far off their products can be."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dist_train.exposure.space import BLOCK
+
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3}
+
+
+@dataclass(frozen=True)
+class Numbers:
+    encode: Callable[[Tensor], Tensor]
+    multiply: Callable[[Tensor, Tensor], Tensor]
+    product: torch.dtype
+    tolerance: float
+    unit: float = 1.0
+    """A product times this is a cosine."""
+    lowest: float = -torch.inf
+    """Below every product."""
+
+
+def floats(precision: torch.dtype) -> Numbers:
+    return Numbers(lambda vectors: vectors.to(precision), torch.mm, precision, TOLERANCES[precision])
+
+
+def integers(width: int) -> Numbers:
+    """8 bits. The range and the tolerance are six standard deviations.
+
+    After a random rotation, the components of any unit vector are about normal. So one step size suits all
+    vectors, and their rounding errors are independent.
+    """
+    step = min(6 / math.sqrt(width), 1) / 127
+    noise = torch.randn(width, width, generator=torch.Generator().manual_seed(0))
+    rotation = torch.linalg.qr(noise).Q / step
+
+    def encode(vectors: Tensor) -> Tensor:
+        parts = (part.float() @ rotation for part in vectors.split(BLOCK))
+        return torch.cat([part.round_().clamp_(-127, 127).to(torch.int8) for part in parts])
+
+    return Numbers(encode, torch._int_mm, torch.int32, 6 * step * math.sqrt(2 / 12), step**2, -(2**31))
+
+
+def narrowest(device: torch.device, width: int) -> Numbers:
+    """A CPU with VNNI multiplies 8-bit integers four times as fast as float32."""
+    if device.type == "cuda":
+        return floats(torch.float16)
+    return integers(width) if torch.cpu._is_vnni_supported() else floats(torch.float32)
