@@ -40,8 +40,10 @@ class SliceActor:
         gpu: bool,
         per_host: int,
     ) -> None:
+        device = hardware.choose_device("cuda" if gpu else "cpu")
+        hardware.tune(device)
         torch.set_num_threads(max(hardware.cores() // per_host, 1))
-        self.slice = Slice(folder, rows, exposure, hardware.choose_device("cuda" if gpu else "cpu"), cells)
+        self.slice = Slice(folder, rows, exposure, device, cells)
 
     def lookup(self, ids: np.ndarray, embeddings: np.ndarray) -> Neighbours:
         return self.slice.lookup(ids, embeddings)

@@ -52,7 +52,7 @@ class ProductSearch:
 
     def __init__(self, vectors: torch.Tensor, numbers: Numbers) -> None:
         self.numbers, self.tolerance, self.rows = numbers, numbers.tolerance, len(vectors)
-        self.block, self.queries = (1 << 19, 1024) if vectors.is_cuda else (1 << 17, 256)
+        self.block, self.queries = (1 << 19, 1024) if vectors.is_cuda else (1 << 17, 512)
         *whole, last = numbers.encode(vectors).split(self.block)
         self.blocks = [*whole, pad(last, (0, 0, 0, -len(last) % GROUP))]
 
