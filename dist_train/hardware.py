@@ -69,10 +69,9 @@ def tune(device: torch.device, local_ranks: int = 1) -> None:
         torch.set_num_threads(max(cores() // local_ranks, 1))
     if platform.libc_ver()[0] == "glibc":
         # Otherwise every activation is mapped, faulted in and unmapped again in every step.
-        # One arena, because those of other threads map whatever exceeds 64 MB regardless.
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        for option, value in {trim_threshold: 1 << 30, mmap_threshold: 1 << 30, arena_max: 1}.items():
-            ctypes.CDLL(None).mallopt(option, value)
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 1 << 30)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:

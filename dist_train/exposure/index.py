@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -93,7 +93,11 @@ class Slice:
 
 
 class LocalIndex:
-    """The whole index in this process, searched in the background."""
+    """The whole index in this process. A GPU searches it in the background.
+
+    A CPU searches when the answer is wanted. It has no cores to spare, and a second thread would run at
+    half the speed: its OpenMP team sleeps between operations, and glibc maps its large buffers anew.
+    """
 
     def __init__(self, space: Space, exposure: ExposureConfig, cells: Path | None = None) -> None:
         self.thread = ThreadPoolExecutor(1)
@@ -109,8 +113,11 @@ class LocalIndex:
         self.thread.shutdown(cancel_futures=True)
 
     def _start(self, work: Callable[[], T]) -> Callable[[], T]:
+        if not self.stream:
+            return cache(work)
+
         def run() -> T:
-            with torch.cuda.stream(self.stream) if self.stream else nullcontext():
+            with torch.cuda.stream(self.stream):
                 return work()
 
         return self.thread.submit(run).result

@@ -80,7 +80,7 @@ class CellSearch:
     """
 
     TILE = 128
-    MAX_PRODUCTS = 1 << 26
+    MAX_PRODUCTS = 1 << 27
 
     def __init__(self, vectors: torch.Tensor, numbers: Numbers, cells: Cells) -> None:
         self.cells, self.numbers, self.tolerance = cells, numbers, numbers.tolerance
