@@ -29,6 +29,8 @@ SAMPLE_IMAGES = 32_768
 SAMPLE_ENTRIES = 200_000
 """About how many entries the logistic model sees besides the positives."""
 BLOCK = 512
+MAX_DIRECTIONS = 512
+"""The ridge is the mean variance of at most so many directions. Wider embeddings would overfit."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class _Ridge:
         gram = torch.zeros(space.width, space.width, dtype=torch.float64, device=space.device)
         for _, vectors in space.blocks():
             gram += vectors.T @ vectors
-        gram.diagonal().add_(gram.trace() / space.width + 1e-6)
+        gram.diagonal().add_(gram.trace() / min(space.width, MAX_DIRECTIONS) + 1e-6)
         self.inverse = torch.linalg.inv(gram).float()
         self.weights = self.inverse @ classes.class_sums(space, labels).T.float()
         self.covariance = smoothed.T @ smoothed / len(smoothed)

@@ -14,10 +14,12 @@ from dist_train import hardware
 from dist_train.config import ExposureConfig
 from dist_train.exposure import search
 from dist_train.exposure.cells import Cells
-from dist_train.exposure.space import Space
+from dist_train.exposure.space import BLOCK, Space
 
 T = TypeVar("T")
 MISSING = -1
+ROUNDING = 2**-11
+"""The most that rounding a unit vector to float16 changes a cosine."""
 RERANK_FLOATS = {"cpu": 1 << 20, "cuda": 1 << 27}
 
 
@@ -66,6 +68,17 @@ class Slice:
         self.search = search.create(
             exposure.search, self.vectors, exposure.faiss_scratch_mb, Cells.load(cells) if cells else None
         )
+        # A GPU has room for one copy, and ranks the rounded vectors that it searches. On a CPU the back end
+        # has its own, so these give way to the stored embeddings, which no second rounding has touched.
+        self.origin = torch.zeros(self.space.width, device=device)
+        if device.type == "cpu":
+            self.vectors = torch.empty_like(self.vectors)
+            self.vectors.numpy()[:], self.origin = (
+                self.space.stored[rows.start : rows.stop],
+                self.space.origin,
+            )
+        lengths = [(part - self.origin).norm(dim=1) for part in self.vectors.split(BLOCK)]
+        self.lengths = torch.cat(lengths).clamp_(min=1e-12)
 
     def lookup(self, ids: np.ndarray, embeddings: np.ndarray) -> Neighbours:
         """Neighbours of images, given with their [B, D] stored embeddings. None is its own neighbour."""
@@ -77,19 +90,23 @@ class Slice:
         scores, rows = self.search(queries, min(count, limit))
         step = max(RERANK_FLOATS[rows.device.type] // (rows.shape[1] * self.space.width), 1)
         pairs = zip(queries.split(step), rows.clamp(min=0).split(step), strict=True)
-        exact = torch.cat(
-            [embedding(some, self.vectors).float().mul_(query[:, None]).sum(2) for query, some in pairs]
-        )
+        exact = torch.cat([self._cosines(*pair) for pair in pairs])
         exact.masked_fill_((rows < 0) | (rows == own[:, None]), -torch.inf)
         found = merge([Neighbours((rows + self.first).cpu().numpy(), exact.cpu().numpy())], self.k)
         # Where rounding or ties could have kept a nearer image from the candidates, ask for more.
         least = scores[:, -1].cpu().numpy()
-        doubtful = np.isfinite(least) & (found.similarities[:, -1] <= least + self.search.tolerance)
+        doubtful = np.isfinite(least) & (
+            found.similarities[:, -1] <= least + self.search.tolerance + ROUNDING
+        )
         if count < limit and doubtful.any():
             found.ids[doubtful], found.similarities[doubtful] = self._nearest(
                 queries[doubtful], own[doubtful], 4 * count
             )
         return found
+
+    def _cosines(self, queries: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        centred = embedding(rows, self.vectors).float().sub_(self.origin)
+        return centred.mul_(queries[:, None]).sum(2) / self.lengths[rows]
 
 
 class LocalIndex:

@@ -28,7 +28,7 @@ class Space:
         return cache.load(self.folder / EMBEDDINGS)
 
     @cached_property
-    def _origin(self) -> torch.Tensor:
+    def origin(self) -> torch.Tensor:
         return hardware.to_device(cache.load(self.folder / MEAN) * self.centre, self.device)
 
     def __len__(self) -> int:
@@ -44,7 +44,7 @@ class Space:
 
     def unit(self, embeddings: np.ndarray) -> torch.Tensor:
         features = hardware.to_device(embeddings, self.device).float()
-        return torch.nn.functional.normalize(features - self._origin, dim=-1)
+        return torch.nn.functional.normalize(features - self.origin, dim=-1)
 
     def blocks(self, rows: range | None = None) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
         """Ids and vectors of `rows`, or of all, a block at a time."""

@@ -102,8 +102,13 @@ def test_half_precision_embeddings_find_the_neighbours_of_their_float32_casts(
     ids, wide = np.arange(50), embeddings.astype(np.float32)
     unit = wide / np.linalg.norm(wide, axis=1, keepdims=True)
     expected = np.argsort(-unit[ids] @ unit.T)[:, 1:11]
-    for queries in (embeddings, wide):
-        assert np.array_equal(index.lookup(ids, queries[ids]).ids, expected)
+    found, from_wide = (index.lookup(ids, queries[ids]).ids for queries in (embeddings, wide))
+    assert np.array_equal(found, from_wide)
+    if device.type == "cpu":
+        assert np.array_equal(found, expected)
+    else:  # It ranks float16 vectors, so near-ties may swap.
+        cosines = [(unit[rows] * unit[ids, None]).sum(2) for rows in (found, expected)]
+        np.testing.assert_allclose(*cosines, atol=1e-3)
 
 
 @pytest.mark.gpu

@@ -100,7 +100,8 @@ def test_a_job_on_two_nodes_saves_and_requeues_at_the_warning_and_saves_when_can
     until(lambda: state_of(login, number)["JobState"] == "PENDING", output)
     saved = steps_logged(job.folder)
     assert f"Stopped and saved at step {saved}." in output()
-    login.run("scontrol", "update", f"JobId={number}", "StartTime=now")  # Slurm would wait two minutes.
+    # Slurm would wait two minutes, and refuses a start in the second in which it revoked the last one.
+    login.run("scontrol", "update", f"JobId={number}", "StartTime=now+3")
     trains_past(saved)
     assert f"Resuming from step {saved}\n" in output()
 

@@ -29,8 +29,9 @@ def lookup(space, ids, k, backend, slices=1, cut=None):
 
 
 def slow_neighbours(space, image, k):
-    vectors = space.vectors(np.arange(len(space)))
-    similarities = (vectors.half().float() * vectors[image]).sum(1).tolist()
+    centred = torch.tensor(space.stored).float() - space.origin
+    query = space.vectors(np.array([image]))
+    similarities = ((centred * query).sum(1) / centred.norm(dim=1)).tolist()
     others = sorted((other for other in range(len(space)) if other != image), key=lambda o: -similarities[o])
     return (others + [MISSING] * k)[:k]
 
