@@ -105,9 +105,11 @@ def _create_actors(
     places = _places(ray, group, claim > 0)
     per_host = math.ceil(len(names) / len(places))
     actor = ray.remote(num_cpus=0, num_gpus=claim, max_restarts=-1, max_task_retries=RETRIES)(SliceActor)
+    # Ray puts an actor that claims nothing on a random node, whichever it prefers. A group is a claim.
+    memory = None if group else 1 << 20
     slices = [share(range(len(space)), number, len(names)) for number in range(len(names))]
     return [
-        actor.options(name=name, scheduling_strategy=place).remote(
+        actor.options(name=name, scheduling_strategy=place, memory=memory).remote(
             space.folder, rows, exposure, cells, claim > 0, per_host
         )
         for name, rows, place in zip(names, slices, itertools.cycle(places))
@@ -124,7 +126,7 @@ def _places(ray: Any, group: Any, on_gpus: bool) -> list[Any]:
     nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
     if on_gpus:
         return ["SPREAD"] * len(nodes)
-    # Ray would put actors that claim nothing all on one node. `soft` lets them move when theirs dies.
+    # `soft` lets an actor move when its node dies.
     return [strategies.NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes]
 
 

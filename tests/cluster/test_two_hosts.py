@@ -66,7 +66,7 @@ def saves(job, program):
 
 
 def test_torchrun_spreads_the_pool_restarts_a_rank_and_ends_at_a_cut(job, hosts, cluster):
-    pool = {"exposure.actors": 2, "exposure.ray_address": cluster, "engine.timeout_seconds": 20}
+    pool = {"exposure.actors": 4, "exposure.ray_address": cluster, "engine.timeout_seconds": 20}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
     torchrun += [f"--master-addr={hosts[0].address}", "--master-port=29500"]
     agents = [
@@ -74,7 +74,7 @@ def test_torchrun_spreads_the_pool_restarts_a_rank_and_ends_at_a_cut(job, hosts,
         for number, host in enumerate(hosts)
     ]
     saves(job, agents[0])
-    assert [len(host.processes("^ray::SliceActor")) for host in hosts] == [1, 1]
+    assert [len(host.processes("^ray::SliceActor")) for host in hosts] == [2, 2]
 
     hosts[1].processes(RANK)[0].kill()
     agents[0].wait_for("Resuming from step")

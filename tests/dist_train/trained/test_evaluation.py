@@ -27,7 +27,7 @@ from sharding.stream import Batch, Loader
 @pytest.fixture(autouse=True)
 def plain_networks(monkeypatch, request):
     """Tests without a real run pass a function in place of a network."""
-    if "learnt" not in request.fixturenames:
+    if not {"learnt", "job"} & set(request.fixturenames):
         monkeypatch.setattr("dist_train.evaluation.for_inference", lambda network: network)
 
 

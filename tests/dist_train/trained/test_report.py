@@ -58,8 +58,9 @@ def moved(learnt, tmp_path):
     """A copy of the run, with its results by class, whose data sets are gone."""
     run = Run(shutil.copytree(learnt.run, tmp_path / "<b>moved"))
     run.store(load_run(learnt.run).evaluate(learnt.val))
+    described = run.describe()
     locations = {"train": "http://127.0.0.1:9/remote", "val": str(tmp_path / "gone")}
-    write_json(run.description, run.describe() | {"locations": locations})
+    write_json(run.description, described | {"locations": described["locations"] | locations})
     return run
 
 
