@@ -20,7 +20,7 @@ from sharding.relabel import relabel
 
 CHECKS = 1000
 FLIPPED = 0.03
-CASES = ("precision", "random", "suggested", "spread", "wrong")
+CASES = ("precision", "random", "suggested", "unspread", "wrong")
 
 
 class Experiment:
@@ -74,9 +74,8 @@ class Experiment:
     def suggested(self):
         self.spend("suggested", suggest(self.trained, self.dataset, Budget(CHECKS, 0)))
 
-    def spread(self):
-        per_class = -(-CHECKS // len(self.dataset.classes))
-        self.spend("spread", suggest(self.trained, self.dataset, Budget(CHECKS, 0, per_class)))
+    def unspread(self):
+        self.spend("unspread", suggest(self.trained, self.dataset, Budget(CHECKS, 0, CHECKS)))
 
     def wrong(self):
         """Train on labels of which some are flipped, and look for those."""

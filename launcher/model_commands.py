@@ -108,7 +108,7 @@ def suggest(
         int, Option(min=0, max=MAX_SUGGESTIONS, help="The most known labels that are likely wrong.")
     ] = 100,
     per_class: Annotated[
-        int | None, Option(min=1, help="The most suggestions of a kind for one class.")
+        int | None, Option(min=1, help="The most of a kind for one class. Default: unknowns are spread.")
     ] = None,
     model_only: Annotated[
         bool, Option("--model-only", help="Embed nothing: rank by the model's score, without reasons.")

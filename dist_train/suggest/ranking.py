@@ -19,6 +19,7 @@ from sharding.dataset import Dataset
 from sharding.parallel import progress
 
 STATES = {0: "unknown", -1: "absent", 1: "present"}
+LEAST_PER_CLASS = 10
 
 
 @dataclass(frozen=True)
@@ -28,15 +29,19 @@ class Budget:
     wrong: int = 100
     """Known labels that are likely to be wrong, at most: half of them absent and half present."""
     per_class: int | None = None
-    """The most of one class, among each of the three kinds."""
+    """The most of one class, among each of the three kinds. By default, unknowns are spread evenly."""
 
 
 class Ranking:
     def __init__(self, dataset: Dataset, budget: Budget) -> None:
         self.dataset = dataset
         sizes = {0: budget.missing, -1: budget.wrong - budget.wrong // 2, 1: budget.wrong // 2}
+        classes = len(dataset.classes)
+        # Confirming all the obvious positives of a few classes would look to `cse` as if none were missing.
+        spread = {0: max(math.ceil(budget.missing / classes), LEAST_PER_CLASS)}
         self.lists = {
-            state: Shortlist(size, len(dataset.classes), budget.per_class) for state, size in sizes.items()
+            state: Shortlist(size, classes, budget.per_class or spread.get(state))
+            for state, size in sizes.items()
         }
         for state in (-1, 1):  # A label that is more likely right than wrong is not worth a look.
             self.lists[state].floors.clip(min=math.log(0.5), out=self.lists[state].floors)

@@ -137,3 +137,13 @@ def test_a_run_with_relative_paths_suggests_from_another_folder(job, tiny, drawn
     monkeypatch.delattr("dist_train.exposure.embeddings._compute")
     trained = load_run(job.folder)
     assert suggest(trained, trained.open(drawn.partial), Budget(5, 0))["evidence"].count() == 5
+
+
+def test_unknowns_are_spread_over_the_classes_by_default(learnt):
+    trained = load_run(learnt.run)
+    spread, free = (
+        suggest(trained, trained.open(learnt.partial), Budget(320, 0, most))["label"].value_counts()["count"]
+        for most in (None, 320)
+    )
+    assert spread.to_list() == [20] * 16
+    assert free.max() > 20
