@@ -45,8 +45,10 @@ def test_it_finds_the_missing_positives_and_their_number(make_space, device, mon
     assert chances[known == 0].sum() == pytest.approx(missing, rel=0.25, abs=0.1 * truth.sum())
 
 
-def test_a_known_positive_is_scored_as_if_it_were_unknown(make_space):
+@pytest.mark.parametrize(("copies", "directions"), [(1, 48), (12, 512)])
+def test_a_known_positive_is_scored_as_if_it_were_unknown(make_space, copies, directions):
     embeddings, _, known = world_of(60, 4, 0.8)
+    embeddings = np.tile(embeddings, copies)
     space, ids = make_space(embeddings, True), np.arange(60)
     vectors = space.vectors(ids)
     smoothed = vectors + vectors.roll(1, 0) / 2
@@ -54,10 +56,11 @@ def test_a_known_positive_is_scored_as_if_it_were_unknown(make_space):
     scores = calibration._Ridge(space, LabelTable.from_dense(known), smoothed).scores(ids, smoothed)
 
     x = vectors.double().numpy()
+    ridge = np.linalg.solve(x.T @ x + np.trace(x.T @ x) / directions * np.eye(48 * copies), x.T)
     for image, label in np.ndindex(known.shape):
         y = known[:, label].astype(float)
         y[image] = 0
-        raw = smoothed.numpy() @ np.linalg.solve(x.T @ x + np.trace(x.T @ x) / 48 * np.eye(48), x.T @ y)
+        raw = smoothed.numpy() @ (ridge @ y)
         assert scores[image, label].item() == pytest.approx(
             raw[image] / raw.std() if y.any() else 0, abs=2e-3
         )
