@@ -21,9 +21,9 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from dist_train.interrupts import MISTAKE
 from launcher import local
 from launcher.drawings import draw_set
+from sharding.errors import MISTAKE
 from sharding.importers.csv import shard_csv
 from sharding.masks import mask
 from tests.cluster.forked import Ranks, gone, steps_logged, until

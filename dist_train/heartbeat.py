@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dist_train.interrupts import FAULT, MISTAKE, Fault
-from sharding.errors import UserError
+from dist_train.interrupts import FAULT, Fault
+from sharding.errors import MISTAKE, UserError
 
 BEAT_SECONDS = 1.0
 GRACE_SECONDS = 15.0

@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from sharding.errors import UserError, reported
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-MISTAKE = 1
-"""The exit status of a rank that would fail in the same way if it were started again."""
 FAULT = 75
 """The exit status of a rank that is worth starting again: EX_TEMPFAIL."""
 

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from dist_train.host import LOOPBACK, RENDEZVOUS
-from dist_train.interrupts import FAULT, MISTAKE, on_signal
+from dist_train.interrupts import FAULT, on_signal
 from launcher import children
+from sharding.errors import MISTAKE
 
 GRACE_SECONDS = 30
 """How long the other ranks get to end by themselves after one has failed."""

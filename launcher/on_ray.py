@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from dist_train import host, ray_runtime
-from dist_train.interrupts import FAULT, MISTAKE, Stopped, on_signal
+from dist_train.interrupts import FAULT, Stopped, on_signal
 from launcher import children, local
 from launcher.plan import Plan
+from sharding.errors import MISTAKE
 
 SILENCE_SECONDS = 120
 """An actor that takes longer to answer counts as lost."""

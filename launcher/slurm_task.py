@@ -14,11 +14,11 @@ import typer
 
 from dist_train import host, ray_runtime
 from dist_train.arguments import parse
-from dist_train.interrupts import MISTAKE, SIGNALS, Fault, Stopped, exit_statuses, on_signal, stop_now
+from dist_train.interrupts import SIGNALS, Fault, Stopped, exit_statuses, on_signal, stop_now
 from launcher import binding, children, ray_node
 from launcher.slurm import WARNING_SECONDS
 from sharding.atomic import atomic
-from sharding.errors import UserError
+from sharding.errors import MISTAKE, UserError
 
 MEETING_SECONDS = 300
 

@@ -3,6 +3,10 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
+
+MISTAKE = 2
+"""The exit status of a command that would fail in the same way again. Ray ends a stranded process with 1."""
 
 
 class UserError(Exception):
@@ -15,9 +19,14 @@ def reported() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        sys.exit(f"error: {error}")
+        _refuse(str(error))
     except OSError as error:
         if not error.strerror:
             raise
         place = f"{error.filename}: " if error.filename else ""
-        sys.exit(f"error: {place}{error.strerror}. Check the path, its permissions and the free space.")
+        _refuse(f"{place}{error.strerror}. Check the path, its permissions and the free space.")
+
+
+def _refuse(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(MISTAKE)

@@ -15,7 +15,8 @@ import pytest
 from dist_train import checkpoints, heartbeat, losses
 from dist_train.exposure import embeddings
 from dist_train.host import RENDEZVOUS
-from dist_train.interrupts import FAULT, MISTAKE
+from dist_train.interrupts import FAULT
+from sharding.errors import MISTAKE
 from tests.cluster.forked import PATIENCE, Ranks, gone, steps_logged, until
 from tests.cluster.hosts import enter_network
 from tests.cluster.plants import (

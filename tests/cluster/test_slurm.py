@@ -118,7 +118,7 @@ def test_a_job_on_two_nodes_saves_and_requeues_at_the_warning_and_saves_when_can
 
 def test_a_job_on_one_node_completes_and_a_refusal_is_passed_on(job, login):
     refused = login.start(*SOFTEXPOSURE, "launch", "slurm", "--partition=nowhere", *job.words())
-    assert refused.wait() == 1
+    assert refused.wait() == 2
     assert "Slurm refused" in refused.output() and "nowhere" in refused.output()
     number = submit(login, *job.words({"exposure.actors": 0}))
     until(lambda: state_of(login, number)["JobState"] in ("COMPLETED", "FAILED"))

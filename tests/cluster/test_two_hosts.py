@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dist_train.interrupts import MISTAKE
+from sharding.errors import MISTAKE
 from tests.cluster.forked import gone, steps_logged, until
 from tests.cluster.hosts import SOFTEXPOSURE
 from tests.cluster.plants import same_bits

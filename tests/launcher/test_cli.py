@@ -14,7 +14,7 @@ def test_help_imports_nothing_heavy():
 @pytest.mark.parametrize("start", [["launcher", "train"], ["dist_train"]])
 def test_a_mistake_is_one_line_and_a_failing_status(start):
     done = subprocess.run([sys.executable, "-m", *start, "train.epoch=3"], capture_output=True, text=True)
-    assert done.returncode == 1
+    assert done.returncode == 2
     assert done.stderr == "error: the command line: there is no key train.epoch. Did you mean train.epochs?\n"
 
 

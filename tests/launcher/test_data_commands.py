@@ -122,7 +122,7 @@ def test_a_mistake_is_one_line_without_a_traceback(drawn, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "launcher", "shard", "csv", *words], capture_output=True, text=True
     )
-    assert done.returncode == 1
+    assert done.returncode == 2
     assert (
         done.stderr == f"error: cannot read {tmp_path}/no.csv: No such file or directory. Check the path.\n"
     )
