@@ -34,6 +34,7 @@ step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 status=$?
+trap '' TERM  # Requeueing sends one, which would cut the cleaning up short.
 
 # The ranks have saved at a signal. Go on later, unless the job was cancelled or is requeued already.
 if [ -e "$meeting/stopped" ] && [ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" = RUNNING ]; then
