@@ -72,11 +72,9 @@ class Slice:
         # has its own, so these give way to the stored embeddings, which no second rounding has touched.
         self.origin = torch.zeros(self.space.width, device=device)
         if device.type == "cpu":
+            self.origin = self.space.origin
             self.vectors = torch.empty_like(self.vectors)
-            self.vectors.numpy()[:], self.origin = (
-                self.space.stored[rows.start : rows.stop],
-                self.space.origin,
-            )
+            self.vectors.numpy()[:] = self.space.stored[rows.start : rows.stop]
         lengths = [(part - self.origin).norm(dim=1) for part in self.vectors.split(BLOCK)]
         self.lengths = torch.cat(lengths).clamp_(min=1e-12)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -35,11 +36,14 @@ def integers(width: int) -> Numbers:
     vectors, and their rounding errors are independent.
     """
     step = min(6 / math.sqrt(width), 1) / 127
-    noise = torch.randn(width, width, generator=torch.Generator().manual_seed(0))
-    rotation = torch.linalg.qr(noise).Q / step
+
+    @cache  # Not before it is needed: a small slice goes to FAISS.
+    def rotation() -> Tensor:
+        noise = torch.randn(width, width, generator=torch.Generator().manual_seed(0))
+        return torch.linalg.qr(noise).Q / step
 
     def encode(vectors: Tensor) -> Tensor:
-        parts = (part.float() @ rotation for part in vectors.split(BLOCK))
+        parts = (part.float() @ rotation() for part in vectors.split(BLOCK))
         return torch.cat([part.round_().clamp_(-127, 127).to(torch.int8) for part in parts])
 
     return Numbers(encode, torch._int_mm, torch.int32, 6 * step * math.sqrt(2 / 12), step**2, -(2**31))
