@@ -19,8 +19,9 @@ from benchmarks.accuracy_cases import VARIANTS, Case, cases
 from benchmarks.accuracy_tables import plot, tables
 from benchmarks.probe import probe
 from benchmarks.samples import prepare
-from dist_train import hardware, jobs
-from dist_train.arguments import configure
+from dist_train.config.parsing import configure
+from dist_train.training import jobs
+from sharding.machine import cores
 
 RECIPE = {
     "model.name": "resnet18.a1_in1k",
@@ -45,11 +46,11 @@ def measure(case: Case, work: Path) -> dict:
         if case.model == "probe":
             return case._asdict() | {"map": round(probe(config), 2)}
         result = jobs.train(config)
-    findings = (
+    estimates = (
         json.loads((folder / "exposure.json").read_text()) if (folder / "exposure.json").exists() else {}
     )
     shutil.rmtree(folder)
-    return case._asdict() | {"map": round(result["map"], 2), "missing": findings.get("missing_positives")}
+    return case._asdict() | {"map": round(result["map"], 2), "missing": estimates.get("missing_positives")}
 
 
 def read(results: Path) -> dict[Case, dict]:
@@ -68,7 +69,7 @@ def run(wanted: list[Case], data: Path, work: Path, results: Path) -> None:
     for case in remaining:
         prepare(case.labels, data, work)
         prepare(f"{case.labels.split('-')[0]}-val", data, work)
-    processes = 1 if torch.cuda.is_available() else hardware.cores()
+    processes = 1 if torch.cuda.is_available() else cores()
     with ProcessPoolExecutor(processes, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         for future in as_completed([pool.submit(measure, case, work) for case in remaining]):
             with results.open("a", newline="") as file:

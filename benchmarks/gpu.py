@@ -17,15 +17,19 @@ import numpy as np
 import torch
 
 from benchmarks.data_measure import measure, photo
-from dist_train import defaults, hardware, model
-from dist_train.arguments import configure
-from dist_train.config import ExposureConfig
-from dist_train.engines import open_engine
-from dist_train.exposure import cache, space
-from dist_train.exposure.neighbours import open_lookups
-from dist_train.world import World
+from dist_train.config.parsing import configure
+from dist_train.config.schema import ExposureConfig
+from dist_train.exposure import cache
+from dist_train.exposure.embeddings import EMBEDDINGS, MEAN, Embeddings
+from dist_train.exposure.neighbours.lookups import open_lookups
+from dist_train.models import factory
+from dist_train.runtime import hardware
+from dist_train.runtime.world import World
+from dist_train.training.context import resolve
+from dist_train.training.engines.engine import open_engine
 from sharding.dataset import Dataset
 from sharding.importers.folders import shard_folders
+from sharding.machine import cores
 from sharding.options import Options
 
 
@@ -54,9 +58,9 @@ def write_set(folder, size):
 
 def synthetic(values, size, world):
     """Images a second of the same model and engine, on one batch that stays on the device."""
-    config = defaults.resolve(configure(values), size.images)
+    config = resolve(configure(values), size.images)
     precision = hardware.choose_precision(world.device)
-    network = model.create(size.model, CLASSES, size.pixels, precision, pretrained=False)
+    network = factory.create(size.model, CLASSES, size.pixels, precision, pretrained=False)
     if config.engine.compile:
         network.compile(dynamic=False)
     shape = size.batch, size.pixels, size.pixels, 3
@@ -66,8 +70,8 @@ def synthetic(values, size, world):
             began = time.perf_counter()
             for _ in range(size.images // size.batch):
                 engine.accumulate(images, lambda logits: logits.square().mean(), True)
-                updated = engine.step(1e-4)
-            assert updated  # Reading it waits for the device.
+                norm = engine.step(1e-4)
+            assert norm.isfinite()  # Reading it waits for the device.
     return size.images / (time.perf_counter() - began)
 
 
@@ -81,7 +85,7 @@ def from_shards(values, size):
 
 def stock(folder, size):
     places = ["--data", folder / "set", "--tables", folder / "tables.npz", "--out", folder / "stock.json"]
-    sizes = ["--size", size.pixels, "--batch-size", size.batch, "--workers", min(hardware.cores(), WORKERS)]
+    sizes = ["--size", size.pixels, "--batch-size", size.batch, "--workers", min(cores(), WORKERS)]
     measure(
         "-m", "benchmarks.stock", "train", "--tuned", "--untrained", "--model", size.model, *places, *sizes
     )
@@ -91,13 +95,11 @@ def stock(folder, size):
 def all_neighbours(folder, size, world):
     """Seconds to load the index, look up every image exactly and store the answers."""
     rng = np.random.default_rng(0)
-    cache.save(
-        folder / space.EMBEDDINGS, rng.standard_normal((size.embeddings, 512), np.float32).astype("f2")
-    )
-    cache.save(folder / space.MEAN, np.zeros(512, np.float32))
+    cache.save(folder / EMBEDDINGS, rng.standard_normal((size.embeddings, 512), np.float32).astype("f2"))
+    cache.save(folder / MEAN, np.zeros(512, np.float32))
     began = time.perf_counter()
     with open_lookups(
-        space.Space(folder, False, world.device), ExposureConfig(centre=False), world
+        Embeddings(folder, False, world.device), ExposureConfig(centre=False), world
     ) as lookups:
         lookups.fill()
     return time.perf_counter() - began
@@ -106,7 +108,7 @@ def all_neighbours(folder, size, world):
 def run(folder, size, world):
     """Each result's name and value."""
     yield "device", torch.cuda.get_device_name() if world.device.type == "cuda" else "cpu"
-    yield "cores", hardware.cores()
+    yield "cores", cores()
     yield f"seconds for the neighbours of {size.embeddings:,} × 512", all_neighbours(folder, size, world)
     write_set(folder, size)
     yield "images a second, stock loop with mixed precision", stock(folder, size)

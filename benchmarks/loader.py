@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 
 from benchmarks import stock
 from benchmarks.data_measure import photo
-from dist_train.model import normalise
+from dist_train.models.network import normalise
 from sharding.dataset import Dataset
 from sharding.importers.folders import shard_folders
 from sharding.order import Order, window_for

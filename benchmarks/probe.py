@@ -5,10 +5,13 @@ from contextlib import ExitStack
 import numpy as np
 import torch
 
-from dist_train import defaults, losses, metrics, optimiser
-from dist_train.exposure.stage import Sources, open_exposure
-from dist_train.stopwatch import Stopwatch
-from dist_train.world import World
+from dist_train import losses
+from dist_train.evaluation import metrics
+from dist_train.exposure.stage import ExposureStage, open_exposure
+from dist_train.runtime.stopwatch import Stopwatch
+from dist_train.runtime.world import World
+from dist_train.training import optimiser
+from dist_train.training.context import resolve
 from sharding.dataset import Dataset
 from sharding.order import Order
 
@@ -19,9 +22,9 @@ def probe(config) -> float:
     """Validation mAP, with the config's epochs, batch size and schedule."""
     train, val = Dataset.open(config.data.train), Dataset.open(config.data.val)
     assert train.classes == val.classes
-    config, world, stopwatch = defaults.resolve(config, len(train)), World(), Stopwatch("probe")
+    config, world, stopwatch = resolve(config, len(train)), World(), Stopwatch("probe")
     features, val_features = (
-        torch.tensor(Sources(dataset, config, world, stopwatch, ExitStack()).space.stored).float()
+        torch.tensor(ExposureStage(dataset, config, world, stopwatch, ExitStack()).embeddings.stored).float()
         for dataset in (train, val)
     )
     mean = features.mean(0)
@@ -37,8 +40,9 @@ def probe(config) -> float:
     batches = [ids[real] for part in rounds for ids, real in zip(part.ids, part.real, strict=True)]
     schedule = config.train.model_copy(update={"learning_rate": RATE})
     with open_exposure(train, config, world, stopwatch) as exposure:
-        for step, (ids, neighbours) in enumerate(zip(batches, exposure.neighbours(batches), strict=False)):
-            evidence = exposure.evidence(ids, neighbours)
+        exposure.prefetch(np.arange(len(train)))
+        for step, ids in enumerate(batches):
+            evidence = exposure.evidence(ids)
             context = losses.Context(config.loss, evidence, step // order.steps_per_epoch)
             labels = torch.from_numpy(train.labels.dense(ids))
             losses.entry_losses(features[ids] @ weights + bias, labels, context).sum(1).mean().backward()

@@ -24,7 +24,7 @@ from sharding.order import Order, window_for
 from sharding.stream import Augmentation, Loader
 
 MODEL = "resnet18.a1_in1k"
-LANES = 16
+SLOTS = 16
 """The stream is timed as one of 16 ranks, over a whole epoch."""
 
 
@@ -54,7 +54,7 @@ def index(values):
     began, job, peaks = time.perf_counter(), start("index", values | {"exposure.actors": 2}), Counter()
     while job.poll() is None:
         with suppress(psutil.Error):
-            actors = [child for child in job.children(recursive=True) if "Slice" in child.name()]
+            actors = [child for child in job.children(recursive=True) if "IndexSlice" in child.name()]
             for kind, process in [("rank", job), *(("actor", actor) for actor in actors)]:
                 peaks[kind] = max(peaks[kind], private_gib(process))
         time.sleep(0.5)
@@ -81,9 +81,9 @@ def first_step(values, run):
 
 def stream(location):
     dataset, began = Dataset.open(location), time.perf_counter()
-    order = Order(len(dataset), 16 * LANES, 0, window_for(dataset.mean_image_bytes))
+    order = Order(len(dataset), 16 * SLOTS, 0, window_for(dataset.mean_image_bytes))
     loader = Loader(dataset, crops.SIZE, torch.device("cpu"))
-    batches = loader.train(order, range(order.steps_per_epoch), range(LANES), Augmentation(0.7, True))
+    batches = loader.train(order, range(order.steps_per_epoch), range(SLOTS), Augmentation(0.7, True))
     print(f"  stream: {sum(len(b.ids) for b in batches):,} images in {time.perf_counter() - began:.1f} s")
 
 

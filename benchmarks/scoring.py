@@ -10,7 +10,7 @@ import time
 import numpy as np
 from sklearn.metrics import average_precision_score
 
-from dist_train.metrics import class_precisions
+from dist_train.evaluation.metrics import class_precisions
 
 IMAGES, CLASSES = 40_000, 9_605
 

@@ -15,11 +15,12 @@ import numpy as np
 import torch
 
 from benchmarks import scale
-from dist_train import defaults, hardware
-from dist_train.arguments import configure
-from dist_train.exposure.stage import Sources
-from dist_train.stopwatch import Stopwatch
-from dist_train.world import World
+from dist_train.config.parsing import configure
+from dist_train.exposure.stage import ExposureStage
+from dist_train.runtime import hardware
+from dist_train.runtime.stopwatch import Stopwatch
+from dist_train.runtime.world import World
+from dist_train.training.context import resolve
 from sharding.dataset import Dataset
 
 K, SAMPLE, GOAL = 10, 2048, 0.95
@@ -33,15 +34,15 @@ def timed(work):
 class Contest:
     def __init__(self, values):
         dataset = Dataset.open(values["data.train"])
-        config = defaults.resolve(configure(values), len(dataset))
+        config = resolve(configure(values), len(dataset))
         self.ids = np.random.default_rng(1).choice(len(dataset), SAMPLE, False)
         with ExitStack() as stack:
-            sources = Sources(dataset, config, World(), Stopwatch(""), stack)
-            for table in sources.space.folder.glob("neighbours-*"):
+            sources = ExposureStage(dataset, config, World(), Stopwatch(""), stack)
+            for table in sources.embeddings.folder.glob("neighbours-*"):
                 shutil.rmtree(table)
             _, self.ours = timed(lambda: sources.lookups.fill())
             found = sources.lookups(self.ids).ids
-        self.vectors = torch.cat([vectors for _, vectors in sources.space.blocks()]).numpy()
+        self.vectors = torch.cat([vectors for _, vectors in sources.embeddings.blocks()]).numpy()
         self.approximate = config.exposure.recall < 1
 
         flat, building = self.build("Flat")

@@ -21,13 +21,13 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from launcher import local
+from launcher.cluster import local
 from launcher.drawings import draw_set
 from sharding.errors import MISTAKE
 from sharding.importers.csv import shard_csv
 from sharding.masks import mask
-from tests.cluster.forked import Ranks, gone, steps_logged, until
-from tests.cluster.plants import ask_for_each_batch, same_bits
+from tests.support.forked import Ranks, gone, steps_logged, until
+from tests.support.plants import ask_for_each_batch, same_bits
 
 IMAGES, BATCH = 1500, 16
 STEPS_A_KILL = 10
@@ -70,7 +70,7 @@ def processes_by_kind(ranks):
             kinds["rank"].append(first)
             for process in others:
                 if process.status() != psutil.STATUS_ZOMBIE:
-                    forked, actor = process.cmdline() == first.cmdline(), "Slice" in process.name()
+                    forked, actor = process.cmdline() == first.cmdline(), "IndexSlice" in process.name()
                     kinds["loader" if forked else "actor" if actor else "ray"].append(process)
     return kinds
 
@@ -88,23 +88,23 @@ def advance(ranks, run, steps):
         ranks.kill()
 
 
-def torment(words, count, run, kills, chance):
+def torment(words, count, run, kills, probability):
     """Returns the kills by kind of process, and the number of starts."""
     killed, starts, seen = Counter(), 0, set()
     while killed.total() < kills:
         ranks, starts = Ranks(words, count, ask_for_each_batch), starts + 1
         try:
-            if starts <= 3 or chance.random() < EARLY_SHARE:
-                time.sleep(chance.uniform(0, 3))
+            if starts <= 3 or probability.random() < EARLY_SHARE:
+                time.sleep(probability.uniform(0, 3))
             else:
-                advance(ranks, run, chance.randint(1, 4))
+                advance(ranks, run, probability.randint(1, 4))
             while ranks.running() and killed.total() < kills:
-                time.sleep(chance.uniform(0, 0.1))
+                time.sleep(probability.uniform(0, 0.1))
                 if kinds := processes_by_kind(ranks):
                     seen.update(*kinds.values())
-                    kind = chance.choice(sorted(kinds))
+                    kind = probability.choice(sorted(kinds))
                     with suppress(psutil.NoSuchProcess):
-                        chance.choice(kinds[kind]).kill()
+                        probability.choice(kinds[kind]).kill()
                         killed[kind] += 1
                         print(f"kill {killed.total()}: {kind}, after step {steps_logged(run)}", flush=True)
                 advance(ranks, run, 4)

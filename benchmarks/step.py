@@ -17,7 +17,7 @@ import psutil
 from benchmarks import scale
 
 BATCH, FIRST, LAST = 64, 20, 100
-"""The steps between the two take five lookups, and metrics are written at both."""
+"""The steps between the two take five lookups, and metrics are written a step after both."""
 
 
 class Job:

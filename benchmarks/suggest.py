@@ -13,9 +13,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from dist_train import jobs, load_run, tables
-from dist_train.arguments import parse
-from dist_train.suggest.ranking import Budget, suggest
+from dist_train import load_run
+from dist_train.config.parsing import parse
+from dist_train.inference import tables
+from dist_train.labelling.suggest import Budget, suggest
+from dist_train.training import jobs
 from sharding.relabel import relabel
 
 CHECKS = 1000

@@ -1,12 +1,13 @@
 """The whole path on drawn images: shard, hide labels, train with and without soft exposure."""
 
 import contextlib
-import io
+import logging
 import tempfile
 from pathlib import Path
 
-from dist_train.arguments import configure
-from dist_train.jobs import train
+from dist_train.config.parsing import configure
+from dist_train.runtime.logs import LOGGER
+from dist_train.training.jobs import train
 from launcher.drawings import draw_set
 from sharding.errors import UserError
 from sharding.importers.csv import shard_csv
@@ -35,6 +36,7 @@ RUNS = {
 def run_demo(out: Path | None) -> None:
     if out and out.exists():
         raise UserError(f"{out} exists already. Give --out a new folder.")
+    LOGGER.setLevel(logging.WARNING)
     with contextlib.nullcontext(out) if out else tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         print(f"Drawing {sum(IMAGES.values()):,} images, and hiding {1 - KEEP:.0%} of the training positives")
@@ -50,7 +52,6 @@ def run_demo(out: Path | None) -> None:
         }
         print(f"\n{'loss':<6}{'mAP':>5}")
         for loss, meaning in RUNS.items():
-            with contextlib.redirect_stdout(io.StringIO()):
-                result = train(configure(SETTINGS | places | {"loss.name": loss, "run.dir": folder / loss}))
+            result = train(configure(SETTINGS | places | {"loss.name": loss, "run.dir": folder / loss}))
             assert result
             print(f"{loss:<6}{result['map']:>5.1f}  {meaning}", flush=True)

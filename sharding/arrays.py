@@ -6,8 +6,8 @@ import numpy as np
 from filelock import FileLock
 
 from sharding.atomic import atomic
-from sharding.cache import cache_root
 from sharding.errors import UserError
+from sharding.machine import cache_root
 from sharding.manifest import Table, checksum
 from sharding.storage import Location
 

@@ -16,11 +16,6 @@ _FULL_SECONDS = 60  # for which a full cache is not asked again
 _SLACK = 16 << 10  # a write takes whole blocks at both ends, and may grow the file's block map
 
 
-def cache_root(setting: str | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "softexposure"
-    return Path(setting or os.environ.get("SOFTEXPOSURE_CACHE") or default).expanduser().resolve()
-
-
 class ImageCache:
     """A sparse file a shard, shared by all processes of a node.
 

@@ -10,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from sharding import arrays
-from sharding.cache import ImageCache, cache_root
+from sharding.cache import ImageCache
 from sharding.errors import UserError
 from sharding.labels import LabelTable, Rows
+from sharding.machine import cache_root
 from sharding.manifest import Manifest, Shard
 from sharding.storage import Location
 

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from sharding.dataset import Dataset
-from sharding.parallel import ordered_map, progress
+from sharding.parallel import ordered_map
+from sharding.progress import progress
 
 _RAREST = 10
 _VERIFY_CHUNK = 256

@@ -8,10 +8,10 @@ import signal
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,24 +21,27 @@ from sharding.dataset import Dataset
 from sharding.device_decoding import decode_batch
 from sharding.errors import UserError
 from sharding.images import WHOLE, View, decode
-from sharding.order import Draw, Order, share, uniform
+from sharding.order import Order, Purpose, split_range, uniform
+from sharding.signals import SIGNALS, signals_blocked
 
 T = TypeVar("T")
 U = TypeVar("U")
 MAX_ASPECT = 4 / 3
 PREFETCH = 4
 """Pieces that each worker keeps ready, in shared memory."""
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
+    number: int
+    """The training step, or the batch's position in a scan."""
     ids: np.ndarray
     """[B] sample ids."""
     real: np.ndarray
     """[B]. False for the repeats that fill up an epoch's last batch."""
     images: torch.Tensor
     """[B, 3, size, size] uint8, channels-last, on the loader's device."""
+    upcoming: np.ndarray
+    """Ids for prefetching. Each is announced here `Loader.lookahead` samples early, or in the first batch."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Augmentation:
 
     def draw(self, seed: int, epoch: int, ids: np.ndarray) -> list[View]:
         """Each sample's crop, as fractions of the image, and whether it is mirrored."""
-        area, aspect, left, top, flip = uniform(seed, Draw.AUGMENTATION, epoch, ids, np.arange(5)[:, None])
+        area, aspect, left, top, flip = uniform(seed, Purpose.AUGMENTATION, epoch, ids, np.arange(5)[:, None])
         area = self.min_area + area * (1 - self.min_area)
         aspect = np.clip(np.exp((2 * aspect - 1) * math.log(MAX_ASPECT)), area, 1 / area)
         width, height = np.sqrt(area * aspect).clip(max=1), np.sqrt(area / aspect).clip(max=1)
@@ -67,39 +70,45 @@ class Loader:
     workers: int = 0
     decode_on_device: bool = False
     """Only without workers."""
+    lookahead: int = 0
+    """How many samples ahead `Batch.upcoming` looks."""
 
     def train(
-        self, order: Order, steps: range, lanes: range, augmentation: Augmentation
+        self, order: Order, steps: range, slots: range, augmentation: Augmentation
     ) -> Generator[Batch, None, None]:
-        """What `lanes` hold during `steps`. Each worker decodes its share of the lanes of every batch."""
-        workers = min(self.workers, len(lanes))
-        pieces = self._load(partial(self._lanes, order, steps, lanes, augmentation), workers)
-        for parts in zip(*[pieces] * max(workers, 1), strict=True):
-            yield Batch(
-                np.concatenate([part.ids for part in parts]),
-                np.concatenate([part.real for part in parts]),
-                torch.cat([part.images for part in parts]) if workers > 1 else parts[0].images,
-            )
+        """What `slots` hold during `steps`. Each worker decodes its share of the slots of every batch."""
+        workers = min(self.workers, len(slots))
+        with closing(self._load(partial(self._slots, order, steps, slots, augmentation), workers)) as pieces:
+            for step in steps:
+                parts = [_expected(pieces, step) for _ in range(max(workers, 1))]
+                yield _joined(parts) if workers > 1 else parts[0]
 
-    def scan(self, batches: Sequence[range]) -> Iterator[Batch]:
+    def scan(self, batches: Sequence[range]) -> Generator[Batch, None, None]:
         """Whole images, without augmentation, in the given batches."""
-        return self._load(partial(self._ranges, batches), min(self.workers, len(batches)))
+        with closing(self._load(partial(self._ranges, batches), min(self.workers, len(batches)))) as pieces:
+            for number in range(len(batches)):
+                yield _expected(pieces, number)
 
-    def _lanes(
-        self, order: Order, steps: range, lanes: range, augmentation: Augmentation, part: int, parts: int
-    ) -> Iterator["_Piece"]:
-        rounds = order.rounds(steps, share(lanes, part, parts))
+    def _slots(
+        self, order: Order, steps: range, slots: range, augmentation: Augmentation, part: int, parts: int
+    ) -> Iterator[Batch]:
+        rounds, later = itertools.tee(order.rounds(steps, split_range(slots, part, parts)))
+        upcoming = _announce((ids for round_ in later for ids in round_.ids), self.lookahead // parts)
+        numbers = iter(steps)
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             for round_, encoded in _read_ahead(lambda round_: self._read(round_.ids), rounds):
                 for ids, real in zip(round_.ids, round_.real, strict=True):
                     views = augmentation.draw(order.seed, round_.epoch, ids)
-                    yield ids, real, self._decode(threads, ids, encoded, views)
+                    images = self._decode(threads, ids, encoded, views)
+                    yield Batch(next(numbers), ids, real, images, next(upcoming))
 
-    def _ranges(self, batches: Sequence[range], part: int, parts: int) -> Iterator["_Piece"]:
+    def _ranges(self, batches: Sequence[range], part: int, parts: int) -> Iterator[Batch]:
+        own, numbers = batches[part::parts], itertools.count(part, parts)
+        upcoming = _announce(map(np.array, own), self.lookahead // parts)
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            for ids, encoded in _read_ahead(self._read, map(np.array, batches[part::parts])):
-                views = [(WHOLE, False)] * len(ids)
-                yield ids, np.ones(len(ids), bool), self._decode(threads, ids, encoded, views)
+            for ids, encoded in _read_ahead(self._read, map(np.array, own)):
+                images = self._decode(threads, ids, encoded, [(WHOLE, False)] * len(ids))
+                yield Batch(next(numbers), ids, np.ones(len(ids), bool), images, next(upcoming))
 
     def _read(self, ids: np.ndarray) -> dict[int, bytes]:
         ids = np.unique(ids)
@@ -128,10 +137,12 @@ class Loader:
                 images[slot] = on_host(slot)
 
         count = torch.get_num_threads()
-        list(threads.map(fill, [share(range(len(ids)), part, count) for part in range(count)]))
+        list(threads.map(fill, [split_range(range(len(ids)), part, count) for part in range(count)]))
         return torch.from_numpy(images)
 
-    def _load(self, produce: Callable[[int, int], Iterator["_Piece"]], workers: int) -> Iterator[Batch]:
+    def _load(
+        self, produce: Callable[[int, int], Iterator[Batch]], workers: int
+    ) -> Generator[Batch, None, None]:
         loader = DataLoader(
             _Pieces(produce),
             batch_size=None,
@@ -139,26 +150,47 @@ class Loader:
             num_workers=workers,
             prefetch_factor=PREFETCH if workers else None,
             pin_memory=self.device.type == "cuda" and not self.decode_on_device,
-            worker_init_fn=_follow_the_rank,
+            worker_init_fn=_exit_with_parent,
             generator=torch.Generator(),
         )
-        with _signals_blocked():
+        with signals_blocked():
             pieces = _received(iter(loader)) if workers else iter(loader)
         for piece in _on_gpu(pieces, self.device) if self.device.type == "cuda" else pieces:
             if isinstance(piece, UserError):
                 raise piece
-            ids, real, images = piece
-            yield Batch(ids, real, images.permute(0, 3, 1, 2))
+            yield piece._replace(images=piece.images.permute(0, 3, 1, 2))
 
 
-_Piece = tuple[np.ndarray, np.ndarray, torch.Tensor]
+def _announce(batches: Iterator[np.ndarray], lookahead: int) -> Iterator[np.ndarray]:
+    """`Batch.upcoming` for each batch: the first `lookahead` ids and more at once, then a batch at a time."""
+    first = [next(batches)]
+    count = math.ceil(lookahead / len(first[0]))
+    yield np.concatenate([*first, *itertools.islice(batches, count)])
+    yield from batches
+    yield from itertools.repeat(first[0][:0])
+
+
+def _expected(pieces: Iterator[Batch], number: int) -> Batch:
+    piece = next(pieces, None)
+    if piece is None or piece.number != number:
+        raise RuntimeError(f"DataLoader worker lost batch {number}")
+    return piece
+
+
+def _joined(parts: list[Batch]) -> Batch:
+    numbers, ids, real, images, upcoming = zip(*parts, strict=True)
+    return Batch(
+        numbers[0], np.concatenate(ids), np.concatenate(real), torch.cat(images), np.concatenate(upcoming)
+    )
 
 
 class _Pieces(IterableDataset):
-    def __init__(self, produce: Callable[[int, int], Iterator[_Piece]]) -> None:
+    """A piece is one worker's part of a batch, with its images still [B, size, size, 3]."""
+
+    def __init__(self, produce: Callable[[int, int], Iterator[Batch]]) -> None:
         self.produce = produce
 
-    def __iter__(self) -> Iterator[_Piece | UserError]:
+    def __iter__(self) -> Iterator[Batch | UserError]:
         worker = get_worker_info()
         try:
             yield from self.produce(worker.id, worker.num_workers) if worker else self.produce(0, 1)
@@ -174,25 +206,24 @@ def _received(pieces: Iterator[T]) -> Iterator[T]:
         raise RuntimeError(f"DataLoader worker exited unexpectedly: {error}") from None
 
 
-def _on_gpu(pieces: Iterator[_Piece | UserError], device: torch.device) -> Iterator[_Piece | UserError]:
+def _on_gpu(pieces: Iterator[Batch | UserError], device: torch.device) -> Iterator[Batch | UserError]:
     """Each piece is decoded or copied ahead, on a CUDA stream of its own, beside the model's work."""
     side = torch.cuda.Stream(device)
 
-    def fetch(_number: int) -> _Piece | UserError | None:
+    def fetch(_number: int) -> Batch | UserError | None:
         with torch.cuda.stream(side):
             piece = next(pieces, None)
             if piece is None or isinstance(piece, UserError):
                 return piece
-            ids, real, images = piece
-            images = images.to(device, non_blocking=True)
+            images = piece.images.to(device, non_blocking=True)
         side.synchronize()  # Only this thread waits, and not for the model.
-        return ids, real, images
+        return piece._replace(images=images)
 
     for _, piece in _read_ahead(fetch, itertools.count()):
         if piece is None:
             return
         if not isinstance(piece, UserError):
-            piece[2].record_stream(torch.cuda.current_stream(device))
+            piece.images.record_stream(torch.cuda.current_stream(device))
         yield piece
 
 
@@ -200,17 +231,7 @@ def _unchanged(piece: T) -> T:
     return piece
 
 
-@contextmanager
-def _signals_blocked() -> Iterator[None]:
-    """Workers inherit the block, so a signal to the whole job leaves the rank its batches until it saves."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _follow_the_rank(_worker: int) -> None:
+def _exit_with_parent(_worker: int) -> None:
     """End on the rank's own SIGTERM or its death: an orphan would hold its sockets and locks open."""
     rank = multiprocessing.parent_process()
     assert rank

@@ -22,7 +22,8 @@ from sharding.index import ENTRY, digests
 from sharding.manifest import Shard
 from sharding.options import Options
 from sharding.output import UNFINISHED
-from sharding.parallel import ordered_map, progress
+from sharding.parallel import ordered_map
+from sharding.progress import progress
 from sharding.storage import Location
 
 _CHUNK = 16  # images a task

@@ -8,6 +8,9 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+from dist_train.runtime.logs import log_to_stdout
+
+pytest_plugins = ["tests.support.fixtures"]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -22,7 +25,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    from dist_train.hardware import choose_device
+    from dist_train.runtime.hardware import choose_device
 
     return choose_device(request.param)
 
@@ -40,6 +43,12 @@ def shared():
 def own_cache(tmp_path, monkeypatch):
     """No test sees another's embeddings, or the user's."""
     monkeypatch.setenv("SOFTEXPOSURE_CACHE", str(tmp_path / "exposure-cache"))
+
+
+@pytest.fixture(autouse=True)
+def logged():
+    """As under the commands."""
+    log_to_stdout()
 
 
 @pytest.fixture(scope="session")
@@ -96,13 +105,13 @@ class Job:
         self.folder = values["run.dir"]
 
     def config(self, changes=None):
-        from dist_train.arguments import configure
+        from dist_train.config.parsing import configure
 
         return configure(self.values | (changes or {}))
 
     def train(self, changes=None):
         """In this process."""
-        from dist_train.jobs import train
+        from dist_train.training.jobs import train
 
         return train(self.config(changes))
 

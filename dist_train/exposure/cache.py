@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import os
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,18 +11,14 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from dist_train import agreement
-from dist_train.world import World
+from dist_train.runtime import agreement
+from dist_train.runtime.world import World
 from sharding.atomic import PARTIAL, atomic
 from sharding.errors import UserError
 
+log = logging.getLogger(__name__)
 VERSION = 1
 """Part of every fingerprint. Raise it when the same inputs come to give other results."""
-
-
-def root(setting: str | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "softexposure"
-    return Path(setting or os.environ.get("SOFTEXPOSURE_CACHE") or default).expanduser().resolve()
 
 
 def folder(parent: Path, kind: str, world: World, **inputs: Any) -> Path:
@@ -42,7 +38,7 @@ def folder(parent: Path, kind: str, world: World, **inputs: Any) -> Path:
                 ) from None
         return path
 
-    path = world.lead(make)
+    path = world.run_on_main(make)
     agreement.check_visible(path / "inputs.json", "exposure.cache_dir", world)
     return path
 
@@ -56,12 +52,12 @@ def filling(path: Path, world: World) -> Iterator[None]:
             try:
                 stack.enter_context(FileLock(path / "lock", timeout=0))
             except Timeout:
-                world.say(f"Waiting for another job that is filling {path}")
+                log.info("Waiting for another job that is filling %s", path)
                 stack.enter_context(FileLock(path / "lock"))
             for abandoned in path.glob(f".*{PARTIAL}"):
                 abandoned.unlink()
 
-        world.lead(acquire)
+        world.run_on_main(acquire)
         agreement.check_shared(path, "exposure.cache_dir", world)
         yield
 

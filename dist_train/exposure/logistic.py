@@ -15,9 +15,9 @@ def fit(rows: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
 
     coefficients = rows.new_zeros(rows.shape[1])
     for _ in range(50):
-        chances = (rows @ coefficients).sigmoid()
-        hessian = (rows.T * (weights * chances * (1 - chances))) @ rows + penalty
-        step = torch.linalg.solve(hessian, rows.T @ (weights * (chances - targets)) + coefficients)
+        probabilities = (rows @ coefficients).sigmoid()
+        hessian = (rows.T * (weights * probabilities * (1 - probabilities))) @ rows + penalty
+        step = torch.linalg.solve(hessian, rows.T @ (weights * (probabilities - targets)) + coefficients)
         if step.abs().max() < 1e-4:
             break
         before = cost(coefficients)

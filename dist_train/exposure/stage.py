@@ -1,48 +1,59 @@
 """From a data set to the evidence that its loss needs for each batch."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dist_train import hardware
-from dist_train.checkpoints import read_tensors, write_tensors
-from dist_train.config import Config
-from dist_train.exposure import cache, calibration, classes, embeddings
-from dist_train.exposure.index import Neighbours
-from dist_train.exposure.neighbours import Lookups, open_lookups
-from dist_train.exposure.space import Space
+from dist_train.config.schema import Config
+from dist_train.exposure import cache, calibration, extraction
+from dist_train.exposure.embeddings import Embeddings
+from dist_train.exposure.neighbours.index import Neighbours
+from dist_train.exposure.neighbours.lookups import Lookups, open_lookups
+from dist_train.exposure.prototypes import class_sums, prototypes_from
 from dist_train.exposure.temperatures import Temperatures
-from dist_train.stopwatch import Stopwatch
-from dist_train.world import World
+from dist_train.losses import LOSSES, Evidence, Needs
+from dist_train.runtime import hardware
+from dist_train.runtime.files import read_tensors, write_tensors
+from dist_train.runtime.stopwatch import Stopwatch
+from dist_train.runtime.world import World
 from sharding.dataset import Dataset
 from sharding.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Exposure:
-    evidence: Callable[[np.ndarray, Neighbours | None], Tensor | None] = lambda ids, neighbours: None
-    """From a batch's ids and neighbours to the [B, C] evidence that its loss takes."""
+    """A loss's source of evidence. By default it has none."""
+
+    evidence: Callable[[np.ndarray], Evidence] = lambda ids: Evidence()
+    """For a batch's sample ids."""
     lookups: Lookups | None = None
-    findings: dict[str, float] = field(default_factory=dict)
-    """What the stage has estimated about the data set."""
+    estimates: dict[str, float] = field(default_factory=dict)
+    """About the data set, for exposure.json."""
 
-    def neighbours(self, batches: Iterable[np.ndarray]) -> Iterator[Neighbours | None]:
-        return self.lookups.stream(batches) if self.lookups else itertools.repeat(None)
+    @property
+    def lookahead(self) -> int:
+        return self.lookups.lookahead if self.lookups else 0
 
-    def keep_answers(self) -> None:
-        """Store the answers so far, so that nobody asks for them again. All ranks call it."""
+    def prefetch(self, ids: np.ndarray) -> None:
         if self.lookups:
-            self.lookups.table.fold()
+            self.lookups.prefetch(ids)
+
+    def save_neighbours(self) -> None:
+        """Store those found so far, so that nobody searches for them again. All ranks call it."""
+        if self.lookups:
+            self.lookups.table.merge_journals()
 
 
 @dataclass
-class Sources:
+class ExposureStage:
     """What evidence is made from. Each part is computed, or read from the cache, when first used."""
 
     dataset: Dataset
@@ -52,97 +63,108 @@ class Sources:
     stack: ExitStack
 
     @cached_property
-    def space(self) -> Space:
+    def embeddings(self) -> Embeddings:
         with self.stopwatch("embedding"):
-            folder = embeddings.embed(self.dataset, self.config, self.world)
-        return Space(folder, bool(self.config.exposure.centre), self.world.device)
+            folder = extraction.embed(self.dataset, self.config, self.world)
+        return Embeddings(folder, bool(self.config.exposure.centre), self.world.device)
 
     @cached_property
     def lookups(self) -> Lookups:
         with self.stopwatch("index"):
-            return self.stack.enter_context(open_lookups(self.space, self.config.exposure, self.world))
+            return self.stack.enter_context(open_lookups(self.embeddings, self.config.exposure, self.world))
 
     @cached_property
     def prototypes(self) -> Tensor:
         def compute() -> dict[str, Tensor]:
-            return {"prototypes": classes.prototypes(classes.class_sums(self.space, self.dataset.labels))}
+            return {"prototypes": prototypes_from(class_sums(self.embeddings, self.dataset.labels))}
 
         return self._cached("prototypes", compute)["prototypes"]
 
     @cached_property
     def calibration(self) -> calibration.Calibration:
         def compute() -> dict[str, Tensor]:
-            found = calibration.calibrate(self.space, self.dataset.labels, self.lookups)
+            found = calibration.calibrate(self.embeddings, self.dataset.labels, self.lookups)
             return {name: torch.as_tensor(value) for name, value in vars(found).items()}
 
         tensors = self._cached("calibration", compute, calibration.sample(len(self.dataset)))
         share = float(tensors.pop("known_share"))
         return calibration.Calibration(**tensors, known_share=share)
 
+    def neighbours(self, ids: np.ndarray) -> Neighbours:
+        with self.stopwatch("waiting for lookups"):
+            return self.lookups(ids)
+
+    def soft_targets(self, ids: np.ndarray) -> Tensor:
+        """[B, C] the probability that a class is present, where its label is unknown."""
+        return self.calibration.probabilities(calibration.smooth(self.embeddings, ids, self.neighbours(ids)))
+
+    def for_loss(self) -> Exposure:
+        """What the config's loss needs. Where no label is unknown, that is nothing."""
+        needs = LOSSES[self.config.loss.name].needs
+        return PROVIDERS[needs](self) if needs and _unknowns(self.dataset) else Exposure()
+
     def _cached(
         self, kind: str, compute: Callable[[], dict[str, Tensor]], look_up: np.ndarray | None = None
     ) -> dict[str, Tensor]:
-        """The first rank computes them, once all have shared the lookups for the images in `look_up`."""
-        world, space = self.world, self.space
+        """The main rank computes them, once all have shared the lookups for the images in `look_up`."""
+        world, embeddings = self.world, self.embeddings
         inputs = {
             "labels": self.dataset.labels_fingerprint,
-            "centre": space.centre,
+            "centre": embeddings.centre,
             "k": self.config.exposure.k,
             "recall": self.config.exposure.recall,
         }
-        path = cache.folder(space.folder, kind, world, **inputs) / "tensors.safetensors"
+        path = cache.folder(embeddings.folder, kind, world, **inputs) / "tensors.safetensors"
         with self.stopwatch(kind):
-            if not world.lead(path.exists):
+            if not world.run_on_main(path.exists):
                 if look_up is not None:
                     with self.stopwatch("index"):
                         self.lookups.fill(look_up)
                 with cache.filling(path.parent, world):
-                    world.lead(lambda: None if path.exists() else write_tensors(path, compute()))
+                    world.run_on_main(lambda: None if path.exists() else write_tensors(path, compute()))
             try:
                 return {name: tensor.to(world.device) for name, tensor in read_tensors(path).items()}
             except UserError as error:
                 raise UserError(f"{error}. Delete it to have it made again.") from None
 
 
-def _soft_targets(sources: Sources) -> Exposure:
-    fitted, space = sources.calibration, sources.space
-    known = sources.dataset.labels.totals()[0]
-    missing = min(round(known * (1 / fitted.known_share - 1)), _unknowns(sources.dataset))
-    sources.world.say(f"{known:,} positives are known, and an estimated {missing:,} are missing")
-
-    def chances(ids: np.ndarray, neighbours: Neighbours | None) -> Tensor:
-        assert neighbours
-        return fitted.chances(calibration.smooth(space, ids, neighbours))
-
-    findings = {"known_positives": known, "missing_positives": missing, "known_share": fitted.known_share}
-    return Exposure(chances, sources.lookups, findings)
+def _soft_targets(stage: ExposureStage) -> Exposure:
+    fitted = stage.calibration
+    known = stage.dataset.labels.totals()[0]
+    missing = min(round(known * (1 / fitted.known_share - 1)), _unknowns(stage.dataset))
+    log.info(f"{known:,} positives are known, and an estimated {missing:,} are missing")
+    estimates = {"known_positives": known, "missing_positives": missing, "known_share": fitted.known_share}
+    return Exposure(lambda ids: Evidence(soft_targets=stage.soft_targets(ids)), stage.lookups, estimates)
 
 
-def _temperatures(sources: Sources) -> Exposure:
-    loss, metric = sources.config.loss, sources.config.exposure.metric
+def _temperatures(stage: ExposureStage, by_labels: bool, by_images: bool) -> Exposure:
+    loss, metric = stage.config.loss, stage.config.exposure.metric
     assert loss.beta is not None
-    prototypes = None if loss.name == "se-i" else sources.prototypes
-    temperatures = Temperatures(
-        sources.dataset.labels, prototypes, metric, loss.beta, loss.gamma, sources.world.device
+    prototypes = stage.prototypes if by_labels else None
+    compute = Temperatures(
+        stage.dataset.labels, prototypes, metric, loss.beta, loss.gamma, stage.world.device
     )
-    return Exposure(temperatures, None if loss.name == "se-l" else sources.lookups)
+    return Exposure(
+        lambda ids: Evidence(temperatures=compute(ids, stage.neighbours(ids) if by_images else None)),
+        stage.lookups if by_images else None,
+    )
 
 
-def _priors(sources: Sources) -> Exposure:
+def _priors(stage: ExposureStage) -> Exposure:
     """The share of the images that hold each class, with the missing positives counted in."""
-    if sources.config.loss.max_prior == 1:
+    if stage.config.loss.max_prior == 1:
         return Exposure()
-    known = sources.dataset.labels.positive_counts() / len(sources.dataset)
-    priors = hardware.to_device(known / sources.calibration.known_share, sources.world.device).float()
-    return Exposure(lambda ids, neighbours: priors.expand(len(ids), -1))
+    known = stage.dataset.labels.positive_counts() / len(stage.dataset)
+    priors = hardware.to_device(known / stage.calibration.known_share, stage.world.device).float()
+    return Exposure(lambda ids: Evidence(priors=priors.expand(len(ids), -1)))
 
 
-EVIDENCE: dict[str, Callable[[Sources], Exposure]] = {
-    "cse": _soft_targets,
-    "se": _temperatures,
-    "se-l": _temperatures,
-    "se-i": _temperatures,
-    "pasl": _priors,
+PROVIDERS: dict[Needs, Callable[[ExposureStage], Exposure]] = {
+    Needs.SOFT_TARGETS: _soft_targets,
+    Needs.PRIORS: _priors,
+    Needs.TEMPERATURES: partial(_temperatures, by_labels=True, by_images=True),
+    Needs.LABEL_TEMPERATURES: partial(_temperatures, by_labels=True, by_images=False),
+    Needs.IMAGE_TEMPERATURES: partial(_temperatures, by_labels=False, by_images=True),
 }
 
 
@@ -152,9 +174,6 @@ def _unknowns(dataset: Dataset) -> int:
 
 @contextmanager
 def open_exposure(dataset: Dataset, config: Config, world: World, stopwatch: Stopwatch) -> Iterator[Exposure]:
-    """All ranks call it, with a resolved config. Where no label is unknown, no evidence is needed."""
+    """All ranks call it, with a resolved config."""
     with ExitStack() as stack:
-        if config.loss.name in EVIDENCE and _unknowns(dataset):
-            yield EVIDENCE[config.loss.name](Sources(dataset, config, world, stopwatch, stack))
-        else:
-            yield Exposure()
+        yield ExposureStage(dataset, config, world, stopwatch, stack).for_loss()

@@ -7,9 +7,9 @@ the nearest evidence is the closest, and no evidence is a closeness of 0.
 import numpy as np
 import torch
 
-from dist_train import hardware
-from dist_train.exposure import classes
-from dist_train.exposure.index import MISSING, Neighbours
+from dist_train.exposure.neighbours.index import MISSING, Neighbours
+from dist_train.exposure.prototypes import best_related, gather
+from dist_train.runtime import hardware
 from sharding.labels import LabelTable, Rows
 
 
@@ -45,12 +45,12 @@ class Temperatures:
         if self.related is None:
             closest = torch.zeros(len(ids), self.labels.num_classes, device=self.device)
         else:
-            closest = classes.best_related(self.related, rows, ids)
+            closest = best_related(self.related, rows, ids)
         if neighbours is not None:
             found = neighbours.ids != MISSING
             image = hardware.to_device(found.nonzero()[0], self.device)
             near = closeness(hardware.to_device(neighbours.similarities[found], self.device), self.metric)
-            neighbour, label = classes.gather(rows, neighbours.ids[found], self.device)
+            neighbour, label = gather(rows, neighbours.ids[found], self.device)
             entries = image[neighbour] * self.labels.num_classes + label
             closest.view(-1).scatter_reduce_(0, entries, near[neighbour], "amax")
         return closest

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FixedLocator, MaxNLocator, NullFormatter
 
-from dist_train.report.study import Study
+from dist_train.report.run_summary import RunSummary
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
 POINTS = 200
@@ -34,42 +34,42 @@ STYLE: dict[Any, Any] = {
 }
 
 
-def draw(studies: Sequence[Study]) -> dict[str, bytes]:
+def draw(runs: Sequence[RunSummary]) -> dict[str, bytes]:
     """By title. A chart with nothing to show is left out."""
     charts = {}
     with matplotlib.rc_context(STYLE):
         for title, plot in CHARTS.items():
             figure = Figure((4.4, 2.7), layout="constrained")
             axes = figure.add_subplot()
-            plot(axes, list(zip(studies, COLOURS, strict=False)))
+            plot(axes, list(zip(runs, COLOURS, strict=False)))
             if axes.has_data():
                 figure.savefig(file := io.BytesIO(), format="svg", dpi=200, metadata={"Date": None})
                 charts[title] = file.getvalue()
     return charts
 
 
-Coloured = list[tuple[Study, str]]
+Coloured = list[tuple[RunSummary, str]]
 
 
 def _loss(axes: Axes, runs: Coloured) -> None:
-    for study, colour in runs:
-        rows = study.curves[np.isfinite(study.curves["loss"])]
+    for run, colour in runs:
+        rows = run.curves[np.isfinite(run.curves["loss"])]
         if len(rows):
             axes.plot(_means(rows["step"]), _means(rows["loss"]), color=colour, linewidth=1.3)
     _by_step(axes, "loss")
 
 
 def _map(axes: Axes, runs: Coloured) -> None:
-    for study, colour in runs:
-        rows = study.curves[np.isfinite(study.curves["map"])]
+    for run, colour in runs:
+        rows = run.curves[np.isfinite(run.curves["map"])]
         if len(rows):
             axes.plot(rows["step"], rows["map"], "o-", color=colour, linewidth=1.3, markersize=3.5)
     _by_step(axes, "mAP")
 
 
 def _speed(axes: Axes, runs: Coloured) -> None:
-    for study, colour in runs:
-        if len(rows := study.curves):
+    for run, colour in runs:
+        if len(rows := run.curves):
             speeds = _means(rows["images"]) / _means(rows["seconds"])
             axes.plot(_means(rows["step"]), speeds, color=colour, linewidth=1.3)
     axes.set_ylim(bottom=0)
@@ -77,12 +77,12 @@ def _speed(axes: Axes, runs: Coloured) -> None:
 
 
 def _time(axes: Axes, runs: Coloured) -> None:
-    stages = {stage: None for study, _ in runs for stage in study.timings}
-    order = sorted(stages, key=lambda stage: -max(study.timings.get(stage, 0) for study, _ in runs))
+    stages = {stage: None for run, _ in runs for stage in run.timings}
+    order = sorted(stages, key=lambda stage: -max(run.timings.get(stage, 0) for run, _ in runs))
     height = 0.8 / len(runs)
-    for number, (study, colour) in enumerate(runs):
+    for number, (run, colour) in enumerate(runs):
         places = np.arange(len(order)) - 0.4 + (number + 0.5) * height
-        axes.barh(places, [study.timings.get(stage, 0) for stage in order], height, color=colour)
+        axes.barh(places, [run.timings.get(stage, 0) for stage in order], height, color=colour)
     axes.set_yticks(range(len(order)), order, parse_math=False)
     axes.invert_yaxis()
     axes.grid(False, axis="y")
@@ -90,9 +90,9 @@ def _time(axes: Axes, runs: Coloured) -> None:
 
 
 def _frequency(axes: Axes, runs: Coloured) -> None:
-    for study, colour in runs:
-        known = study.known_positives()
-        rows = study.scorecard.classes if study.scorecard else []
+    for run, colour in runs:
+        known = run.known_positives()
+        rows = run.scorecard.classes if run.scorecard else []
         points = [
             (known[row["label"]], row["ap"])
             for row in rows
@@ -112,12 +112,12 @@ def _frequency(axes: Axes, runs: Coloured) -> None:
 
 
 def _chances(axes: Axes, runs: Coloured) -> None:
-    for study, colour in runs:
-        if study.unknowns and (counts := study.unknowns.histogram) is not None:
+    for run, colour in runs:
+        if run.unknowns and (counts := run.unknowns.histogram) is not None:
             edges = np.linspace(0, 1, len(counts) + 1)
             axes.stairs(counts, edges, fill=True, color=colour, alpha=0.12)
             axes.stairs(counts, edges, color=colour, linewidth=1.3)
-    axes.set(xlabel="calibrated chance of being present", ylabel="unknown labels", yscale="log")
+    axes.set(xlabel="calibrated probability of being present", ylabel="unknown labels", yscale="log")
     axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_minor_formatter(NullFormatter())
 

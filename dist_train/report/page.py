@@ -12,10 +12,10 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from dist_train.config import FREE_ON_RESUME
+from dist_train.config.schema import FREE_ON_RESUME
 from dist_train.report import charts
-from dist_train.report.study import Request, Study
-from dist_train.run import Run
+from dist_train.report.run_summary import Request, RunSummary
+from dist_train.runs.folder import Run
 from sharding.atomic import atomic
 from sharding.dataset import Dataset
 from sharding.errors import UserError
@@ -35,40 +35,40 @@ def write_report(folders: Sequence[Path], out: Path, request: Request) -> list[s
     names = [folder.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = list(map(str, folders))
-    studies = [Study(folder, name, request) for folder, name in zip(folders, names, strict=True)]
+    runs = [RunSummary(folder, name, request) for folder, name in zip(folders, names, strict=True)]
     with atomic(out) as scratch:
-        scratch.write_text(_render(studies, request.images), "utf-8", "backslashreplace")
-    return [f"{study.name}: {note}" for study in studies for note in study.notes]
+        scratch.write_text(_render(runs, request.images), "utf-8", "backslashreplace")
+    return [f"{run.name}: {note}" for run in runs for note in run.notes]
 
 
-def _render(studies: list[Study], images: bool) -> str:
+def _render(runs: list[RunSummary], images: bool) -> str:
     files = resources.files(__package__)
     script = (files / "page.js").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["number"] = lambda value, form=",": "–" if value is None else format(value, form)
-    first = studies[0].scorecard
+    first = runs[0].scorecard
     return environment.from_string((files / "page.html").read_text("utf-8")).render(
-        studies=studies,
+        runs=runs,
         colours=charts.COLOURS,
         style=(files / "page.css").read_text("utf-8"),
         script=script,
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        charts={title: _inline("image/svg+xml", svg) for title, svg in charts.draw(studies).items()},
-        gains=[study.scorecard.gain_over(first) if first and study.scorecard else None for study in studies],
-        differences=_differences(studies),
-        table=_class_table(studies),
+        charts={title: _inline("image/svg+xml", svg) for title, svg in charts.draw(runs).items()},
+        gains=[run.scorecard.gain_over(first) if first and run.scorecard else None for run in runs],
+        differences=_differences(runs),
+        table=_class_table(runs),
         thumbnail=lambda dataset, sample: _thumbnail(dataset, sample) if images and dataset else None,
     )
 
 
-def _differences(studies: list[Study]) -> dict[str, list[Any]]:
+def _differences(runs: list[RunSummary]) -> dict[str, list[Any]]:
     """The settings that decide the result and differ. Paths are cut to their last part."""
     keys = [
         key
-        for key in studies[0].settings
+        for key in runs[0].settings
         if key in ("data.train", "data.val") or not key.startswith(FREE_ON_RESUME)
     ]
-    values = {key: [study.settings.get(key) for study in studies] for key in keys}
+    values = {key: [run.settings.get(key) for run in runs] for key in keys}
     return {
         key: [Path(value).name if isinstance(value, str) else value for value in row]
         for key, row in values.items()
@@ -76,9 +76,9 @@ def _differences(studies: list[Study]) -> dict[str, list[Any]]:
     }
 
 
-def _class_table(studies: list[Study]) -> dict[str, Any] | None:
+def _class_table(runs: list[RunSummary]) -> dict[str, Any] | None:
     """Counts are the first scored run's. Beside them stand its rates, or with several runs each one's AP."""
-    cards = [(study, study.scorecard) for study in studies if study.scorecard]
+    cards = [(run, run.scorecard) for run in runs if run.scorecard]
     if not cards:
         return None
     lead, card = cards[0]
@@ -94,7 +94,7 @@ def _class_table(studies: list[Study]) -> dict[str, Any] | None:
     }
     rates = [("AP", card, "ap")] + [(name, card, name.lower()) for name in ("precision", "recall", "F1")]
     if len(cards) > 1:
-        rates = [(f"AP, {study.name}", own, "ap") for study, own in cards]
+        rates = [(f"AP, {run.name}", own, "ap") for run, own in cards]
     table = [
         {"title": title, "kind": "text" if isinstance(values[0], str) else "count", "values": values}
         for title, values in columns.items()

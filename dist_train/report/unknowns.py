@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from dist_train import model
-from dist_train.exposure import cache, space
-from dist_train.exposure.stage import EVIDENCE
-from dist_train.run import read_json
-from dist_train.suggest.beliefs import open_sources, survey
-from dist_train.suggest.ranking import Budget, Ranking
-from dist_train.trained import TrainedModel
+from dist_train.exposure.embeddings import EMBEDDINGS
+from dist_train.inference.trained import TrainedModel
+from dist_train.labelling.scoring import open_stage, score_batches
+from dist_train.labelling.suggest import Budget, Ranking
+from dist_train.losses import LOSSES, Needs
+from dist_train.runtime.files import read_json
+from dist_train.runtime.loading import inference_batch
 from sharding.dataset import Dataset
+from sharding.machine import cache_root
 
 SAMPLE = 2048
 QUICK_TO_INDEX = 100_000
@@ -29,31 +30,29 @@ class Unknowns:
     suggestions: list[dict[str, Any]]
     """Rows of `suggest`, each with its `sample`."""
     histogram: np.ndarray | None
-    """[BINS] unknowns in the whole set, by their calibrated chance of being present."""
+    """[BINS] unknowns in the whole set, by their calibrated probability of being present."""
     leaning: float | None
     """Under `se`, the share of the unknowns whose temperature is positive."""
 
 
 def look_at_unknowns(trained: TrainedModel, dataset: Dataset) -> Unknowns:
-    size = model.inference_batch(trained.world.device)
+    size = inference_batch(trained.world.device)
     starts = range(0, len(dataset), size)
     chosen = np.unique(np.linspace(0, len(starts) - 1, SAMPLE // size).round().astype(int))
     batches = [range(len(dataset))[starts[at] : starts[at] + size] for at in chosen]
     images, ranking, counts = sum(map(len, batches)), Ranking(dataset, BUDGET), np.zeros(BINS)
     ready = _is_ready(trained, dataset)
-    with open_sources(trained, dataset) if ready else nullcontext() as sources:
-        for beliefs in survey(trained, dataset, sources, batches):
-            ranking.add(beliefs)
-            if beliefs.evidence is not None:
-                counts += (
-                    torch.histc(beliefs.evidence[beliefs.labels == 0].sigmoid(), BINS, 0, 1).cpu().numpy()
-                )
-        rows = ranking.table(sources).to_dicts()
+    with open_stage(trained, dataset) if ready else nullcontext() as stage:
+        for batch in score_batches(trained, dataset, stage, batches):
+            ranking.add(batch)
+            if batch.evidence is not None:
+                counts += torch.histc(batch.evidence[batch.labels == 0].sigmoid(), BINS, 0, 1).cpu().numpy()
+        rows = ranking.table(stage).to_dicts()
     return Unknowns(
         images,
         [row | {"sample": int(sample)} for row, sample in zip(rows, ranking.best()[0]["image"], strict=True)],
         counts * len(dataset) / images if counts.any() else None,
-        _leaning(trained, dataset, batches) if ready and trained.config.loss.name.startswith("se") else None,
+        _leaning(trained, dataset, batches) if ready else None,
     )
 
 
@@ -67,21 +66,22 @@ def _is_ready(trained: TrainedModel, dataset: Dataset) -> bool:
     }
     embedded = any(
         wanted.items() <= read_json(file.with_name("inputs.json")).items()
-        for file in cache.root(exposure.cache_dir).glob(f"*/{space.EMBEDDINGS}")
+        for file in cache_root(exposure.cache_dir).glob(f"*/{EMBEDDINGS}")
     )
-    indexed = trained.run.findings.exists() or len(dataset) <= QUICK_TO_INDEX
+    indexed = trained.run.estimates.exists() or len(dataset) <= QUICK_TO_INDEX
     return embedded and indexed and dataset.labels.totals()[0] > 0
 
 
 def _leaning(trained: TrainedModel, dataset: Dataset, batches: list[range]) -> float | None:
+    if LOSSES[trained.config.loss.name].needs in (Needs.SOFT_TARGETS, Needs.PRIORS):
+        return None
     positive = total = 0
-    with open_sources(trained, dataset, bool(trained.config.exposure.centre)) as sources:
-        exposure = EVIDENCE[trained.config.loss.name](sources)
-        for ids, neighbours in zip(
-            map(np.array, batches), exposure.neighbours(map(np.array, batches)), strict=False
-        ):
-            temperatures = exposure.evidence(ids, neighbours)
-            assert temperatures is not None
+    with open_stage(trained, dataset, bool(trained.config.exposure.centre)) as stage:
+        exposure = stage.for_loss()
+        exposure.prefetch(np.concatenate(batches))
+        for ids in map(np.array, batches):
+            if (temperatures := exposure.evidence(ids).temperatures) is None:
+                return None
             unknown = dataset.labels.dense(ids) == 0
             positive += int((temperatures.cpu().numpy()[unknown] > 0).sum())
             total += int(unknown.sum())

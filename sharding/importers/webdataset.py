@@ -24,7 +24,8 @@ from sharding.index import ENTRY, digests, write_index
 from sharding.manifest import Shard
 from sharding.options import DEFAULTS, MinusOne, Options
 from sharding.output import claim, publish
-from sharding.parallel import ordered_map, progress
+from sharding.parallel import ordered_map
+from sharding.progress import progress
 from sharding.storage import Location, redact
 from sharding.summary import Summary
 from sharding.writer import drop_unreadable

@@ -8,8 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dist_train.config import LossConfig
-from dist_train.losses import LOSSES, Context, entry_losses
+from dist_train import losses
+from dist_train.config.schema import LossConfig
+from dist_train.losses import LOSSES, Context, Evidence, Needs, entry_losses
+from sharding.errors import UserError
 
 
 def sp(a):
@@ -61,7 +63,8 @@ def example(name, seed, images=6, classes=9):
 
 
 def context_for(config, evidence, *rest):
-    return Context(config, None if config.name == "ls" else evidence, *rest)
+    part = {"cse": "soft_targets", "pasl": "priors"}.get(config.name, "temperatures")
+    return Context(config, Evidence(**{part: evidence} if LOSSES[config.name].needs else {}), *rest)
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -122,8 +125,29 @@ def test_ranks_select_together(name):
             return torch.stack(sent).flatten()
 
         rows = parts[number]
-        return entry_losses(logits[rows], labels[rows], Context(config, evidence[rows], 3, 7, concatenate))
+        return entry_losses(
+            logits[rows], labels[rows], context_for(config, evidence[rows], 3, 7, concatenate)
+        )
 
     with ThreadPoolExecutor(3) as threads:
         together = torch.cat(list(threads.map(rank, range(3))))
-    torch.testing.assert_close(together, entry_losses(logits, labels, Context(config, evidence, 3)))
+    torch.testing.assert_close(together, entry_losses(logits, labels, context_for(config, evidence, 3)))
+
+
+def test_a_mistyped_loss_is_refused_with_the_list_of_losses(job):
+    with pytest.raises(UserError, match=r"loss\.name cannot be 'soft'.*'se'"):
+        job.train({"loss.name": "soft"})
+
+
+def test_one_declaration_adds_a_loss_and_brings_its_evidence(job, monkeypatch):
+    monkeypatch.setattr(losses, "LOSSES", dict(LOSSES))
+    monkeypatch.setattr("dist_train.exposure.stage.LOSSES", losses.LOSSES)
+    seen = []
+
+    @losses.declare("mine", Needs.IMAGE_TEMPERATURES)
+    def mine(logits, labels, context):
+        seen.append(context.evidence.temperatures.shape)
+        return logits.square()
+
+    job.train({"loss.name": "mine", "data.val": None})
+    assert seen == [(32, 16)] * 14

@@ -23,7 +23,7 @@ def run(*command, **options):
 def test_the_installed_package_runs_the_main_job_from_a_recipe(job, drawn, tmp_path, source):
     copy, venv = tmp_path / "copy", tmp_path / "venv"
     for name in ("sharding", "dist_train", "launcher", "configs"):
-        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, copy)
     if source == "wheel":
@@ -50,3 +50,16 @@ def test_the_installed_package_runs_the_main_job_from_a_recipe(job, drawn, tmp_p
     run(program, "shard", "csv", "--images", images, "--labels", labels, "--out", "T", **options)
     run(program, "train", "coco", *job.words({"data.train": "T"}), **options)
     assert json.loads((job.folder / "eval.json").read_text())["images"] == 101
+    assert (packages / "launcher/cluster/binding.c").exists() and not (packages / "configs").exists()
+
+
+def test_a_users_own_modules_neither_hide_ours_nor_are_hidden(job, tmp_path):
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs" / "mine.py").write_text("print('mine')")
+    for name in ("sharding", "launcher"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
+    words = job.words({"loss.name": "se", "exposure.actors": 1, "train.epochs": 1})
+    assert "mAP" in run(sys.executable, "-m", "dist_train", "coco", *words, cwd=tmp_path)
+    assert run(sys.executable, "-c", "import configs.mine", cwd=tmp_path) == "mine\n"
+    command = [sys.executable, "-c", "from dist_train import load_run"]
+    assert "sharding.py hides" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr

@@ -3,15 +3,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sharding.order import Order, share, uniform
+from sharding.order import Order, split_range, uniform
 
 orders = st.builds(
     Order, st.integers(1, 700), st.integers(1, 70), st.integers(0, 2**63 - 1), st.integers(1, 32)
 )
 
 
-def table(order, steps, lanes=None):
-    rounds = list(order.rounds(steps, range(order.batch_size) if lanes is None else lanes))
+def table(order, steps, slots=None):
+    rounds = list(order.rounds(steps, range(order.batch_size) if slots is None else slots))
     return np.concatenate([part.ids for part in rounds]), np.concatenate([part.real for part in rounds])
 
 
@@ -31,7 +31,9 @@ def test_an_epoch_shows_each_sample_once(order, epoch):
 def test_any_number_of_ranks_sees_the_same_batches_for_the_same_number_of_steps(order, data):
     ranks = data.draw(st.integers(1, order.batch_size))
     steps = range(2 * order.steps_per_epoch)
-    parts = [table(order, steps, share(range(order.batch_size), rank, ranks))[0] for rank in range(ranks)]
+    parts = [
+        table(order, steps, split_range(range(order.batch_size), rank, ranks))[0] for rank in range(ranks)
+    ]
     assert {len(part) for part in parts} == {len(steps)}
     assert np.array_equal(np.concatenate(parts, 1), table(order, steps)[0])
 
@@ -74,8 +76,8 @@ def test_nine_million_samples_on_512_ranks():
     assert (np.bincount(ids[real], minlength=order.samples) == 1).all()
     assert np.ptp(real.reshape(len(real), 512, 8).sum((0, 2))) <= 1
     for rank in (0, 255, 511):
-        lanes = share(range(4096), rank, 512)
-        assert np.array_equal(table(order, epoch_of(order, 1), lanes)[0], ids[:, lanes])
+        slots = split_range(range(4096), rank, 512)
+        assert np.array_equal(table(order, epoch_of(order, 1), slots)[0], ids[:, slots])
 
 
 def test_the_numbers_never_change():

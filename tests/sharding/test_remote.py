@@ -148,9 +148,9 @@ def test_a_node_downloads_little_more_than_its_share(large, http, out, monkeypat
         dataset = Dataset.open(large)
         order = Order(len(dataset), 8, seed=0, window=window_for(dataset.mean_image_bytes))
         loader = Loader(dataset, 16, torch.device("cpu"), workers=2 * (node == 0))
-        lanes, steps = range(2 * node, 2 * node + 2), range(order.steps_per_epoch)
+        slots, steps = range(2 * node, 2 * node + 2), range(order.steps_per_epoch)
         seen += [
-            at for b in loader.train(order, steps, lanes, Augmentation(1, False)) for at in b.ids[b.real]
+            at for b in loader.train(order, steps, slots, Augmentation(1, False)) for at in b.ids[b.real]
         ]
         assert 0.9 * size / 4 < sum(http.sent) <= 1.25 * size / 4
     assert sorted(seen) == list(range(200))

@@ -1,4 +1,5 @@
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from sharding.dataset import Dataset
 from sharding.errors import UserError
 from sharding.images import decode
-from sharding.order import Order, share
+from sharding.order import Order, split_range
 from sharding.stream import Augmentation, Loader
 
 CPU = torch.device("cpu")
@@ -19,8 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 def stream(dataset, steps, rank=0, ranks=1, workers=0, device=CPU):
     order = Order(len(dataset), 24, seed=5, window=4)
-    lanes = share(range(24), rank, ranks)
-    return list(Loader(dataset, 16, device, workers).train(order, steps, lanes, AUGMENTATION))
+    slots = split_range(range(24), rank, ranks)
+    return list(Loader(dataset, 16, device, workers).train(order, steps, slots, AUGMENTATION))
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 1), (2, 4), (5, 0), (12, 3)])
@@ -76,3 +77,25 @@ def test_a_cut_shard_is_named_without_a_traceback(drawn, tmp_path, workers):
     with pytest.raises(UserError, match=shard.name) as caught:
         stream(Dataset.open(tmp_path / "copy"), range(9), workers=workers)
     assert "Traceback" not in str(caught.value)
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_batches_announce_every_id_well_before_they_show_it(drawn, workers):
+    dataset, announced = Dataset.open(drawn.full), []
+    loader = Loader(dataset, 16, torch.device("cpu"), workers, lookahead=48)
+    shown = []
+    for batch in loader.train(Order(len(dataset), 24, seed=1), range(2, 20), range(24), AUGMENTATION):
+        announced += batch.upcoming.tolist()
+        shown += batch.ids.tolist()
+        assert len(announced) >= min(len(shown) + 48, 18 * 24)
+        assert not Counter(shown) - Counter(announced)
+    assert sorted(announced) == sorted(shown)
+
+
+@pytest.mark.parametrize("lost", [1, 3])
+def test_a_lost_batch_is_an_error_and_not_a_shift(drawn, monkeypatch, lost):
+    ranges = Loader._ranges
+    monkeypatch.setattr(Loader, "_ranges", lambda *given: (b for b in ranges(*given) if b.number != lost))
+    batches = [range(start, start + 8) for start in range(0, 32, 8)]
+    with pytest.raises(RuntimeError, match=f"lost batch {lost}"):
+        list(Loader(Dataset.open(drawn.full), 16, torch.device("cpu")).scan(batches))

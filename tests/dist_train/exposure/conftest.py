@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from dist_train.exposure import space
+from dist_train.exposure.embeddings import EMBEDDINGS, MEAN, Embeddings
 
 
 @pytest.fixture(scope="session")
-def make_space(tmp_path_factory):
+def make_embeddings(tmp_path_factory):
     """Stores [N, D] embeddings as the embedding stage does."""
     root, numbers = tmp_path_factory.mktemp("spaces"), itertools.count()
 
@@ -16,9 +16,9 @@ def make_space(tmp_path_factory):
         folder = root / str(next(numbers))
         folder.mkdir()
         stored = np.asarray(embeddings, np.float16)
-        np.save(folder / space.EMBEDDINGS, stored)
-        np.save(folder / space.MEAN, stored.mean(0, dtype=np.float64).astype(np.float32))
-        return space.Space(folder, centre, device or torch.device("cpu"))
+        np.save(folder / EMBEDDINGS, stored)
+        np.save(folder / MEAN, stored.mean(0, dtype=np.float64).astype(np.float32))
+        return Embeddings(folder, centre, device or torch.device("cpu"))
 
     return make
 

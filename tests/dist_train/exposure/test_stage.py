@@ -18,9 +18,9 @@ def test_every_loss_trains(job, name, device):
 
 def test_the_default_loss_reports_the_missing_positives(job, drawn):
     job.train()
-    findings = json.loads((job.folder / "exposure.json").read_text())
-    assert findings["known_positives"] == Dataset.open(drawn.partial).labels.totals()[0]
-    assert findings["missing_positives"] > 0
+    estimates = json.loads((job.folder / "exposure.json").read_text())
+    assert estimates["known_positives"] == Dataset.open(drawn.partial).labels.totals()[0]
+    assert estimates["missing_positives"] > 0
 
 
 def test_with_exhaustive_labels_the_default_is_cross_entropy_and_embeds_nothing(job, drawn, tmp_path):

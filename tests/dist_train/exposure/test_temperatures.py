@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from dist_train.config import ExposureConfig
-from dist_train.exposure import classes
-from dist_train.exposure.index import Slice
+from dist_train.config.schema import ExposureConfig
+from dist_train.exposure.neighbours.index import IndexSlice
+from dist_train.exposure.prototypes import class_sums, prototypes_from
 from dist_train.exposure.temperatures import Temperatures
 from sharding.labels import LabelTable
 
@@ -31,15 +31,15 @@ def slow_temperature(vectors, labels, x, c, k, metric, beta, gamma, use_labels, 
 @pytest.mark.parametrize("metric", ["cosine", "euclidean"])
 @pytest.mark.parametrize(("use_labels", "use_images"), [(True, True), (True, False), (False, True)])
 @pytest.mark.parametrize("images", [3, 40])
-def test_temperatures_follow_the_formulas(make_space, device, metric, use_labels, use_images, images):
+def test_temperatures_follow_the_formulas(make_embeddings, device, metric, use_labels, use_images, images):
     rng = np.random.default_rng(images)
-    space = make_space(rng.normal(0.4, 1, (images, 6)), device=device)
+    space = make_embeddings(rng.normal(0.4, 1, (images, 6)), device=device)
     dense = rng.choice([1, -1, 0], (images, 9), p=[0.15, 0.15, 0.7]).astype(np.int8)
     dense[:, 0] = np.minimum(dense[:, 0], 0)  # A class without a prototype.
     dense[1] = 0  # An image without labels.
     labels, ids = LabelTable.from_dense(dense), np.arange(images)
-    index = Slice(space.folder, range(images), ExposureConfig(k=5, centre=False), device)
-    prototypes = classes.prototypes(classes.class_sums(space, labels)) if use_labels else None
+    index = IndexSlice(space.folder, range(images), ExposureConfig(k=5, centre=False), device)
+    prototypes = prototypes_from(class_sums(space, labels)) if use_labels else None
 
     found = Temperatures(labels, prototypes, metric, 4.0, 0.3, device)(
         ids, index.lookup(ids, space.stored[ids]) if use_images else None

@@ -1,1 +1,0 @@
-"""Training recipes, usable by name."""

@@ -1,0 +1,1 @@
+"""The settings: their schema, parsing and defaults."""

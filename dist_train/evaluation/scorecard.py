@@ -1,0 +1,142 @@
+"""What an evaluation found: the summary in eval.json, and the details behind it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dist_train.evaluation import metrics
+from dist_train.runs.folder import Run
+from dist_train.runtime.files import read_json, write_json
+from sharding.classes import Class
+from sharding.dataset import Dataset
+
+GROUPS = {"r": "rare", "c": "common", "f": "frequent"}
+GROUP_LIMITS = (10, 100)
+"""LVIS's: the most positives of a rare class, and of a common one."""
+ERRORS = 12
+"""Of each kind."""
+
+
+class Entries(NamedTuple):
+    """Verified labels with the model's logits, each [entries]."""
+
+    images: np.ndarray
+    classes: np.ndarray
+    logits: np.ndarray
+    present: np.ndarray
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    summary: dict[str, Any]
+    """The content of eval.json. Metrics are in percent."""
+    classes: list[dict[str, Any]]
+    """A row for each class of the data set. The metrics of one that is left out are None."""
+    errors: list[dict[str, Any]]
+    """The verified labels that the model contradicts most."""
+    replicates: list[float]
+    """Of mAP, from the bootstrap."""
+    data: dict[str, str]
+    """The data set's location and fingerprints."""
+
+    def save(self, run: Run) -> None:
+        write_json(run.details, vars(self))
+        write_json(run.evaluation, self.summary)
+
+    @classmethod
+    def load(cls, run: Run) -> "Scorecard | None":
+        """The details behind the run's eval.json, if they are stored."""
+        details = read_json(run.details)
+        return cls(**details) if details and details["summary"] == read_json(run.evaluation) else None
+
+    def gain_over(self, other: "Scorecard") -> dict[str, Any] | None:
+        """The difference in mAP and its interval, if both were scored on the same labels and classes."""
+        if self._basis() != other._basis():
+            return None
+        gain = self.summary["map"] - other.summary["map"]
+        differences = np.subtract(self.replicates, other.replicates)
+        low, high = metrics.interval(gain, differences)
+        return {"gain": gain, "gain_low": low, "gain_high": high}
+
+    def _basis(self) -> tuple[Any, ...]:
+        return self.data["images"], self.data["labels"], [row["ap"] is None for row in self.classes]
+
+
+def identify(dataset: Dataset) -> dict[str, str]:
+    return {
+        "location": dataset.location,
+        "images": dataset.images_fingerprint,
+        "labels": dataset.labels_fingerprint,
+    }
+
+
+def score(entries: Entries, images: int, dataset: Dataset, scored: np.ndarray, threshold: float) -> Scorecard:
+    """Average over the classes in the mask `scored`, each of which has positives and negatives."""
+    count = len(dataset.classes)
+    positives, negatives = dataset.labels.positive_counts(), dataset.labels.negative_counts()
+    said = entries.logits >= np.log(threshold / (1 - threshold))
+    correct, accepted = (
+        np.bincount(entries.classes[which], minlength=count) for which in (said & entries.present, said)
+    )
+    rates = metrics.precision_recall_f1(correct, accepted, positives)
+    columns = {
+        "ap": metrics.class_precisions(entries.classes, entries.logits, entries.present, count)
+    } | rates
+    pooled = metrics.precision_recall_f1(*(counts[scored].sum() for counts in (correct, accepted, positives)))
+    groups = _groups(dataset.classes, positives)
+    replicates = 100 * metrics.bootstrap(*entries, scored)
+
+    def mean(column: str, among: np.ndarray = scored) -> float | None:
+        return 100 * float(columns[column][among].mean()) if among.any() else None
+
+    estimate = mean("ap")
+    assert estimate is not None
+    low, high = metrics.interval(estimate, replicates)
+    summary: dict[str, Any] = {
+        "map": estimate,
+        "images": images,
+        "classes_scored": int(scored.sum()),
+        "classes_left_out": int((~scored).sum()),
+        "map_low": max(low, 0.0),
+        "map_high": min(high, 100.0),
+    }
+    for group in GROUPS.values():
+        among = scored & (groups == group)
+        summary |= {f"map_{group}": mean("ap", among), f"classes_{group}": int(among.sum())}
+    summary |= {"threshold": threshold} | {name: mean(name) for name in rates}
+    summary |= {f"micro_{name}": 100 * float(value) for name, value in pooled.items()}
+    rows = [
+        {"label": entry.id, "name": entry.name, "group": str(groups[at])}
+        | {"positives": int(positives[at]), "negatives": int(negatives[at])}
+        | {name: 100 * float(column[at]) if scored[at] else None for name, column in columns.items()}
+        for at, entry in enumerate(dataset.classes)
+    ]
+    return Scorecard(summary, rows, _worst(entries, dataset), replicates.tolist(), identify(dataset))
+
+
+def _groups(classes: Sequence[Class], positives: np.ndarray) -> np.ndarray:
+    by_count = np.array(list(GROUPS.values()))[np.searchsorted(GROUP_LIMITS, positives)]
+    return np.array(
+        [GROUPS.get(c.frequency or "", group) for c, group in zip(classes, by_count, strict=True)]
+    )
+
+
+def _worst(entries: Entries, dataset: Dataset) -> list[dict[str, Any]]:
+    """One a class and kind at most, or the commonest class would supply them all."""
+    errors = []
+    for present, sign in ((False, 1), (True, -1)):
+        wrong = np.flatnonzero((entries.present == present) & (sign * entries.logits > 0))
+        wrong = wrong[np.lexsort((entries.images[wrong], -sign * entries.logits[wrong]))]
+        for at in wrong[np.sort(np.unique(entries.classes[wrong], return_index=True)[1])[:ERRORS]]:
+            errors.append(
+                {
+                    "sample": int(entries.images[at]),
+                    "image": dataset.names(entries.images[[at]])[0],
+                    "name": dataset.classes[entries.classes[at]].name,
+                    "present": present,
+                    "score": float(np.exp(-np.logaddexp(0, -entries.logits[at]))),
+                }
+            )
+    return errors

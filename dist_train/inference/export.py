@@ -1,0 +1,95 @@
+"""A trained model as a folder for stock timm and for ONNX runtimes."""
+
+import copy
+import importlib.util
+import json
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dist_train.inference.trained import TrainedModel
+from dist_train.models import factory
+from dist_train.runtime.files import write_json, write_tensors
+from sharding.atomic import PARTIAL
+from sharding.errors import UserError
+
+FORMAT = "softexposure-export"
+VERSION = 1
+
+
+def export(trained: TrainedModel, out: Path, onnx: bool = True) -> None:
+    """Write config.json, model.safetensors and model.onnx to the new folder `out`."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists already. Give --out a new or empty folder.")
+    if onnx and not importlib.util.find_spec("onnxscript"):
+        raise UserError("Writing ONNX needs `pip install onnx onnxscript`. Install them, or pass --no-onnx.")
+    body = copy.deepcopy(trained.network.body).cpu().to(memory_format=torch.contiguous_format)
+    description = _describe(trained, body.pretrained_cfg)
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(PARTIAL, ".", out) as name:
+        scratch = Path(name)
+        write_tensors(scratch / "model.safetensors", body.state_dict())
+        if onnx:
+            _write_onnx(body, description, scratch / "model.onnx")
+        for file in list(scratch.iterdir()):
+            file.replace(out / file.name)
+    write_json(out / "config.json", description)
+
+
+def _describe(trained: TrainedModel, source: dict[str, Any]) -> dict[str, Any]:
+    """timm's config.json. Its transform then resizes the whole image to a square, as we do."""
+    size = trained.image_size
+    inherited = ("mean", "std", "first_conv", "classifier", "fixed_input_size")
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "architecture": source["architecture"],
+        "num_classes": len(trained.classes),
+        "label_names": [entry.id for entry in trained.classes],
+        "label_descriptions": {entry.id: entry.name for entry in trained.classes},
+        "model_args": factory.size_arguments(trained.config.model.name, size),
+        "pretrained_cfg": {key: source[key] for key in inherited if key in source}
+        | {"input_size": [3, size, size], "interpolation": "bilinear", "crop_mode": "squash", "crop_pct": 1.0}
+        | {"num_classes": len(trained.classes), "custom_load": False},
+    }
+
+
+class _WithScores(nn.Module):
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        self.body = body
+
+    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        logits = self.body(images)
+        return logits, logits.sigmoid()
+
+
+def _write_onnx(body: nn.Module, description: dict[str, Any], path: Path) -> None:
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They are about torch's internals.
+            program = torch.onnx.export(
+                _WithScores(body).eval(),
+                (torch.zeros(2, *description["pretrained_cfg"]["input_size"]),),
+                input_names=["images"],
+                output_names=["logits", "scores"],
+                dynamic_shapes=[{0: "batch"}],
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise UserError(
+            f"torch cannot turn {description['architecture']} into ONNX ({type(error).__name__}). "
+            "Pass --no-onnx."
+        ) from None
+    assert program
+    # Each node would carry a stack trace, with the paths of this machine.
+    ClearMetadataAndDocStringPass()(program.model)
+    program.model.metadata_props["config.json"] = json.dumps(description)
+    program.save(path)

@@ -1,0 +1,95 @@
+"""A timm model wrapped to take uint8 images, with its precision, its classifier and its frozen stages."""
+
+import itertools
+from typing import Any
+
+import torch
+from timm.models import group_parameters
+from torch import nn
+
+from dist_train.runtime import hardware
+
+
+class Network(nn.Module):
+    """[B, 3, S, S] uint8 images to float32 logits, or to embeddings where it has no classes."""
+
+    scale: torch.Tensor
+    shift: torch.Tensor
+
+    def __init__(self, body: Any, precision: torch.dtype) -> None:
+        super().__init__()
+        self.body = body.to(memory_format=torch.channels_last)
+        self.precision = precision
+        self.frozen: list[nn.Module] = []
+        mean, std = (torch.tensor(body.pretrained_cfg[key]).view(1, -1, 1, 1) for key in ("mean", "std"))
+        self.register_buffer("scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("shift", -mean / std, persistent=False)
+        for head in self.heads():
+            if isinstance(head, nn.Linear):
+                head.__class__ = _Float32Linear
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        with hardware.autocast(images.device, self.precision):
+            return self.body(normalise(images, self.scale, self.shift)).float()
+
+    def heads(self) -> list[nn.Module]:
+        """The classifier, of which distilled models have two."""
+        head = self.body.get_classifier()
+        return list(head) if isinstance(head, tuple) else [head]
+
+    def last_layers(self) -> dict[str, nn.Linear | nn.Conv2d]:
+        """The layers that have a row for each class, by their names in the state dict."""
+        last = [
+            [layer for layer in head.modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
+            for head in self.heads()
+        ]
+        return {name: layer for name, layer in self.body.named_modules() if layer in last}
+
+    @torch.no_grad()
+    def init_head(self, logits: torch.Tensor) -> None:
+        """Make the classifier answer [C] `logits` for every image."""
+        for last in self.last_layers().values():
+            last.weight.zero_()
+            if last.bias is not None:
+                last.bias.copy_(logits)
+
+    def freeze(self, share: float) -> None:
+        """Fix the weights and BatchNorm statistics of this share of the stages; the classifier learns."""
+        if not share:
+            return
+        groups = group_parameters(self.body, self.body.group_matcher(coarse=True), return_values=True)
+        heads = {parameter for head in self.heads() for parameter in head.parameters()}
+        stages = [set(groups[number]) - heads for number in sorted(groups)]
+        stages = [stage for stage in stages if any(parameter.ndim > 1 for parameter in stage)]
+        for parameter in itertools.chain(*stages[: round(share * len(stages))]):
+            parameter.requires_grad_(False)
+        self.frozen = [
+            module
+            for module in self.body.modules()
+            if hasattr(module, "running_mean") and module.weight is not None
+            if not module.weight.requires_grad
+        ]
+        self.train(self.training)
+
+    def train(self, mode: bool = True) -> "Network":
+        super().train(mode)
+        for module in self.frozen:
+            module.eval()
+        return self
+
+
+def normalise(images: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+    """The [1, 3, 1, 1] factors are laid out along a row, so that a CPU works on rows and not on pixels."""
+    scale, shift = (
+        factor.expand(-1, -1, -1, images.shape[3]).contiguous(memory_format=torch.channels_last)
+        for factor in (scale, shift)
+    )
+    return images.to(torch.float32, copy=True).mul_(scale).add_(shift)
+
+
+class _Float32Linear(nn.Linear):
+    """bfloat16 logits take so few values that their ties would cost average precision."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.float())

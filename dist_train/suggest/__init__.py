@@ -1,1 +1,0 @@
-"""Which labels a person should check next, and why."""

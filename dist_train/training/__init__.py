@@ -1,0 +1,1 @@
+"""The jobs, the loop, the optimiser and the metrics log."""

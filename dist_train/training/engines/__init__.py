@@ -1,0 +1,1 @@
+"""Engines: how ranks share the model, the gradients and the optimiser."""

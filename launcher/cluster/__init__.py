@@ -1,0 +1,1 @@
+"""Starting ranks on this machine, on Ray or through Slurm."""
