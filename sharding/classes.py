@@ -13,6 +13,11 @@ class Class:
     id: str
     name: str
     frequency: str | None = None  # LVIS's groups: "r"are, "c"ommon or "f"requent
+    description: str | None = None  # what the class means, in words, for a vision-language model
+
+    def record(self) -> dict[str, str | None]:
+        """As it is stored. Without a description it is as in format version 1, and so is its fingerprint."""
+        return {key: value for key, value in vars(self).items() if value or key != "description"}
 
 
 def match(source: Sequence[Class], target: Sequence[Class]) -> np.ndarray:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from sharding.classes import Class
 from sharding.errors import UserError
@@ -64,7 +64,7 @@ class Labels:
     @property
     def fingerprint(self) -> str:
         checksums = {name: table.sha256 for name, table in self.tables.items()}
-        content = [self.exhaustive, checksums, [vars(entry) for entry in self.classes]]
+        content = [self.exhaustive, checksums, [entry.record() for entry in self.classes]]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
@@ -75,7 +75,8 @@ class Manifest:
 
     def write(self, folder: Location) -> None:
         with (folder / MANIFEST).create() as scratch:
-            content = {"format": FORMAT, "version": VERSION, **asdict(self)}
+            content: dict[str, Any] = {"format": FORMAT, "version": VERSION, **asdict(self)}
+            content["labels"]["classes"] = [entry.record() for entry in self.labels.classes]
             scratch.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 
     @classmethod

@@ -8,7 +8,6 @@ import signal
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -78,16 +77,12 @@ class Loader:
     ) -> Generator[Batch, None, None]:
         """What `slots` hold during `steps`. Each worker decodes its share of the slots of every batch."""
         workers = min(self.workers, len(slots))
-        with closing(self._load(partial(self._slots, order, steps, slots, augmentation), workers)) as pieces:
-            for step in steps:
-                parts = [_expected(pieces, step) for _ in range(max(workers, 1))]
-                yield _joined(parts) if workers > 1 else parts[0]
+        return self._load(partial(self._slots, order, steps, slots, augmentation), steps, workers, workers)
 
     def scan(self, batches: Sequence[range]) -> Generator[Batch, None, None]:
-        """Whole images, without augmentation, in the given batches."""
-        with closing(self._load(partial(self._ranges, batches), min(self.workers, len(batches)))) as pieces:
-            for number in range(len(batches)):
-                yield _expected(pieces, number)
+        """Whole images, without augmentation, in the given batches. The workers take turns."""
+        workers = min(self.workers, len(batches))
+        return self._load(partial(self._ranges, batches), range(len(batches)), workers, 1)
 
     def _slots(
         self, order: Order, steps: range, slots: range, augmentation: Augmentation, part: int, parts: int
@@ -130,7 +125,8 @@ class Loader:
 
         if self.decode_on_device:
             return decode_batch([encoded[sample] for sample in ids], self.size, views, self.device, on_host)
-        images = np.empty((len(ids), self.size, self.size, 3), np.uint8)
+        pixels = _empty_pixels(len(ids), self.size, self.size, 3)
+        images = pixels.numpy()
 
         def fill(slots: range) -> None:
             for slot in slots:
@@ -138,11 +134,12 @@ class Loader:
 
         count = torch.get_num_threads()
         list(threads.map(fill, [split_range(range(len(ids)), part, count) for part in range(count)]))
-        return torch.from_numpy(images)
+        return pixels
 
     def _load(
-        self, produce: Callable[[int, int], Iterator[Batch]], workers: int
+        self, produce: Callable[[int, int], Iterator[Batch]], numbers: range, workers: int, parts: int
     ) -> Generator[Batch, None, None]:
+        """The batches `numbers`, each joined from so many `parts`."""
         loader = DataLoader(
             _Pieces(produce),
             batch_size=None,
@@ -155,10 +152,11 @@ class Loader:
         )
         with signals_blocked():
             pieces = _received(iter(loader)) if workers else iter(loader)
-        for piece in _on_gpu(pieces, self.device) if self.device.type == "cuda" else pieces:
-            if isinstance(piece, UserError):
-                raise piece
-            yield piece._replace(images=piece.images.permute(0, 3, 1, 2))
+
+        def fetch(number: int) -> Batch:
+            return _joined([_expected(pieces, number) for _ in range(max(parts, 1))], self.device)
+
+        yield from _on_gpu(fetch, numbers, self.device) if self.device.type == "cuda" else map(fetch, numbers)
 
 
 def _announce(batches: Iterator[np.ndarray], lookahead: int) -> Iterator[np.ndarray]:
@@ -170,18 +168,20 @@ def _announce(batches: Iterator[np.ndarray], lookahead: int) -> Iterator[np.ndar
     yield from itertools.repeat(first[0][:0])
 
 
-def _expected(pieces: Iterator[Batch], number: int) -> Batch:
+def _expected(pieces: Iterator[Batch | UserError], number: int) -> Batch:
     piece = next(pieces, None)
+    if isinstance(piece, UserError):
+        raise piece
     if piece is None or piece.number != number:
         raise RuntimeError(f"DataLoader worker lost batch {number}")
     return piece
 
 
-def _joined(parts: list[Batch]) -> Batch:
-    numbers, ids, real, images, upcoming = zip(*parts, strict=True)
-    return Batch(
-        numbers[0], np.concatenate(ids), np.concatenate(real), torch.cat(images), np.concatenate(upcoming)
-    )
+def _joined(pieces: list[Batch], device: torch.device) -> Batch:
+    numbers, ids, real, parts, upcoming = zip(*pieces, strict=True)
+    moved = [part.to(device, non_blocking=True) for part in parts]
+    images = (torch.cat(moved) if len(moved) > 1 else moved[0]).permute(0, 3, 1, 2)
+    return Batch(numbers[0], np.concatenate(ids), np.concatenate(real), images, np.concatenate(upcoming))
 
 
 class _Pieces(IterableDataset):
@@ -206,25 +206,31 @@ def _received(pieces: Iterator[T]) -> Iterator[T]:
         raise RuntimeError(f"DataLoader worker exited unexpectedly: {error}") from None
 
 
-def _on_gpu(pieces: Iterator[Batch | UserError], device: torch.device) -> Iterator[Batch | UserError]:
-    """Each piece is decoded or copied ahead, on a CUDA stream of its own, beside the model's work."""
+def _on_gpu(fetch: Callable[[int], Batch], numbers: range, device: torch.device) -> Iterator[Batch]:
+    """The next batch is decoded or copied on a CUDA stream of its own, beside the model's work."""
     side = torch.cuda.Stream(device)
 
-    def fetch(_number: int) -> Batch | UserError | None:
+    def fetch_aside(number: int) -> Batch:
+        torch.cuda.set_device(device)  # A new thread begins on GPU 0, and would open a context there.
         with torch.cuda.stream(side):
-            piece = next(pieces, None)
-            if piece is None or isinstance(piece, UserError):
-                return piece
-            images = piece.images.to(device, non_blocking=True)
+            batch = fetch(number)
         side.synchronize()  # Only this thread waits, and not for the model.
-        return piece._replace(images=images)
+        return batch
 
-    for _, piece in _read_ahead(fetch, itertools.count()):
-        if piece is None:
-            return
-        if not isinstance(piece, UserError):
-            piece.images.record_stream(torch.cuda.current_stream(device))
-        yield piece
+    for _, batch in _read_ahead(fetch_aside, numbers):
+        batch.images.record_stream(torch.cuda.current_stream(device))
+        yield batch
+
+
+def _empty_pixels(*shape: int) -> torch.Tensor:
+    """In a worker they lie in shared memory. Left to the queue's thread, a full /dev/shm would drop them."""
+    pixels = torch.empty(shape, dtype=torch.uint8)
+    try:
+        return pixels.share_memory_() if get_worker_info() else pixels
+    except RuntimeError:
+        raise UserError(
+            "Shared memory is full. Enlarge /dev/shm (docker run --shm-size), or lower data.workers."
+        ) from None
 
 
 def _unchanged(piece: T) -> T:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -162,7 +161,7 @@ class Run:
                 "cache": _absolute(config.exposure.cache_dir),
             },
             "images": len(dataset),
-            "classes": [asdict(entry) for entry in dataset.classes],
+            "classes": [entry.record() for entry in dataset.classes],
             "positives": dataset.labels.positive_counts().tolist(),
             "negatives": dataset.labels.negative_counts().tolist(),
         }

@@ -38,13 +38,13 @@ def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
 
 def tune(device: torch.device, local_ranks: int = 1) -> None:
     """Set this process up for speed on `device`."""
+    # torchrun leaves each of several ranks one thread, and torch alone takes all, whatever the job's share.
+    own = max(cores() // local_ranks, 1)
+    torch.set_num_threads(own if local_ranks > 1 else min(own, torch.get_num_threads()))
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
         return
-    if local_ranks > 1:
-        # torchrun leaves each rank one thread, however many cores there are.
-        torch.set_num_threads(max(cores() // local_ranks, 1))
     if platform.libc_ver()[0] == "glibc":
         # Otherwise every activation is mapped, faulted in and unmapped again in every step.
         trim_threshold, mmap_threshold = -1, -3

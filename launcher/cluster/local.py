@@ -75,7 +75,7 @@ class Ranks:
                 self.write(line)
 
 
-def wait(poll: Callable[[], Sequence[int | None]], say: Callable[[str], Any]) -> int:
+def wait(poll: Callable[[], Sequence[int | None]], write: Callable[[str], Any]) -> int:
     """The job's exit status, given its ranks', once all have ended or the time after a failure is up."""
     deadline = float("inf")
     while None in (statuses := poll()) and time.monotonic() < deadline:
@@ -85,7 +85,7 @@ def wait(poll: Callable[[], Sequence[int | None]], say: Callable[[str], Any]) ->
     failures = [status for status in statuses if status]
     for rank, status in enumerate(statuses):
         if status and status < 0:
-            say(f"error: Rank {rank} was killed by signal {-status}.\n")
+            write(f"error: Rank {rank} was killed by signal {-status}.\n")
     # The cause counts, and not that the other ranks have lost contact.
     cause = min(failures, key=lambda status: (status > 0, status != MISTAKE, status == FAULT), default=0)
     return cause if cause >= 0 else 128 - cause

@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -99,3 +101,19 @@ def test_a_lost_batch_is_an_error_and_not_a_shift(drawn, monkeypatch, lost):
     batches = [range(start, start + 8) for start in range(0, 32, 8)]
     with pytest.raises(RuntimeError, match=f"lost batch {lost}"):
         list(Loader(Dataset.open(drawn.full), 16, torch.device("cpu")).scan(batches))
+
+
+def test_a_full_dev_shm_is_an_error_and_drops_no_batch(drawn):
+    code = """
+import sys, torch
+from sharding.dataset import Dataset
+from sharding.stream import Loader
+list(Loader(Dataset.open(sys.argv[1]), 512, torch.device("cpu"), 1).scan([range(8), range(8, 16)]))
+"""
+    mount = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=2m tmpfs /dev/shm && exec "$@"', "-"]
+    if not shutil.which("unshare") or subprocess.run([*mount, "true"], capture_output=True).returncode:
+        pytest.skip("needs root, to mount a small /dev/shm")
+    command = [*mount, sys.executable, "-c", code, drawn.full]
+    assert (
+        "Shared memory is full" in subprocess.run(command, capture_output=True, text=True, timeout=120).stderr
+    )

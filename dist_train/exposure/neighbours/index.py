@@ -132,11 +132,12 @@ class LocalIndex:
         self.thread.shutdown(cancel_futures=True)
 
     def _start(self, work: Callable[[], T]) -> Callable[[], T]:
-        if not self.stream:
+        if not (stream := self.stream):
             return cache(work)
 
         def run() -> T:
-            with torch.cuda.stream(self.stream):
+            torch.cuda.set_device(stream.device)  # A new thread begins on GPU 0.
+            with torch.cuda.stream(stream):
                 return work()
 
         return self.thread.submit(run).result

@@ -113,7 +113,7 @@ def open_lookups(embeddings: Embeddings, exposure: ExposureConfig, world: World)
 
 
 def _fit_ivf(embeddings: Embeddings, k: int, recall: float, table: NeighbourTable) -> Path:
-    path = table.folder / "cells.safetensors"
+    path = table.folder / "ivf.safetensors"
     with cache.filling(table.folder, table.world):
         table.world.run_on_main(lambda: None if path.exists() else ivf.fit(embeddings, k, recall).save(path))
     return path

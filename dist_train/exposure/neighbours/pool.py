@@ -57,7 +57,8 @@ class Pool:
         self.ray, self.actors, self.k = ray, actors, k
 
     def submit(self, ids: np.ndarray, stored: np.ndarray) -> Callable[[], Neighbours]:
-        answers = [actor.lookup.remote(ids, stored) for actor in self.actors]
+        queries = self.ray.put(stored)  # Passed by value, they would be stored once for every actor.
+        answers = [actor.lookup.remote(ids, queries) for actor in self.actors]
 
         def result() -> Neighbours:
             try:
