@@ -1,14 +1,16 @@
-"""Hiding labels from a seed, by four protocols. The work follows the labels kept, never samples x classes."""
+"""Hiding labels by a protocol. The work follows the labels kept, never samples x classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from sharding import selection
 from sharding.dataset import Dataset
 from sharding.errors import UserError
 from sharding.labels import LabelTable, Rows
 from sharding.output import claim, publish_derived
+from sharding.selection import Scores, read_scores
 from sharding.summary import Summary
 
 _BLOCK_ENTRIES = 1 << 22
@@ -24,35 +26,86 @@ def mask(
     keep: float | None = None,
     per_class: int | None = None,
     seed: int = 0,
+    *,
+    checks: int | None = None,
+    scores: Path | None = None,
+    onto: str | Path | None = None,
+    only: Sequence[str] = (),
 ) -> Summary:
-    """Write a data set with the images of `source` and a part of its labels."""
+    """Write a data set with the images of `source` and a part of its labels.
+
+    The labels of `onto`, an earlier mask of `source`, stay known too, except those of the class ids `only`.
+    If those are given, the protocol is applied to them alone.
+    """
     dataset = Dataset.open(source)
+    earlier = Dataset.open(onto) if onto else None
+    if earlier and (earlier.images_fingerprint, earlier.classes) != (
+        dataset.images_fingerprint,
+        dataset.classes,
+    ):
+        raise UserError(f"--onto {earlier.location} is not a mask of {dataset.location}. Give one that is.")
+    ids = [entry.id for entry in dataset.classes]
+    if strangers := [label for label in only if label not in ids]:
+        raise UserError(f"{dataset.location} has no class {strangers[0]!r}. Give --only a class id.")
     with claim(out) as folder:
-        labels = mask_labels(dataset.labels, protocol, keep, per_class, seed)
+        labels = mask_labels(
+            dataset.labels,
+            protocol,
+            keep,
+            per_class,
+            seed,
+            checks=checks,
+            scores=read_scores(scores, dataset) if scores else None,
+            onto=earlier.labels if earlier else None,
+            only=[ids.index(label) for label in only],
+        )
         summary = Summary()
         summary.drop(sum(dataset.labels.totals()) - sum(labels.totals()), "hidden by the mask")
         return publish_derived(folder, dataset, labels, dataset.classes, summary)
 
 
 def mask_labels(
-    labels: LabelTable, protocol: str, keep: float | None = None, per_class: int | None = None, seed: int = 0
+    labels: LabelTable,
+    protocol: str,
+    keep: float | None = None,
+    per_class: int | None = None,
+    seed: int = 0,
+    *,
+    checks: int | None = None,
+    scores: Scores | None = None,
+    onto: LabelTable | None = None,
+    only: Sequence[int] = (),
 ) -> LabelTable:
     """On a partly labelled table, negatives are drawn from the verified ones only."""
     if protocol not in _PROTOCOLS:
         raise UserError(f"unknown protocol {protocol!r}. Use one of {', '.join(_PROTOCOLS)}.")
     apply, needs = _PROTOCOLS[protocol]
-    given = {"--keep": keep, "--per-class": per_class}
+    if scores is not None and onto:
+        scores = scores.without(onto)
+    given = {"--keep": keep, "--per-class": per_class, "--checks": checks, "--scores": scores}
     for flag, value in given.items():
-        if (value is None) == (flag == needs):
+        if (value is None) == (flag in needs):
             raise UserError(
-                f"the {protocol} protocol {'needs' if flag == needs else 'does not take'} {flag}."
+                f"the {protocol} protocol {'needs' if flag in needs else 'does not take'} {flag}."
             )
     if keep is not None and not 0 < keep <= 1:
         raise UserError(f"--keep is {keep}. Give a share above 0 and up to 1, such as 0.1 for 10%.")
     if per_class is not None and per_class < 1:
         raise UserError(f"--per-class is {per_class}. Give 1 or more.")
-    amounts = [given[needs]] if needs else []
-    return LabelTable(*apply(labels, np.random.default_rng(seed), *amounts), labels.num_classes)
+    masked = apply(labels, np.random.default_rng(seed), *(given[flag] for flag in needs))
+    table = LabelTable(*masked, labels.num_classes)
+    return _combined(labels, table, onto, only) if onto or only else table
+
+
+def _combined(truth: LabelTable, new: LabelTable, onto: LabelTable | None, only: Sequence[int]) -> LabelTable:
+    if onto and onto.exhaustive:
+        raise UserError("--onto is exhaustive, so it has no hidden label. Give a masked data set.")
+    kept = selection.known_keys(new)
+    old = selection.known_keys(onto) if onto else kept[:0]
+    if only:
+        kept = kept[np.isin(kept % new.num_classes, only)]
+        old = old[~np.isin(old % new.num_classes, only)]
+    return LabelTable(*selection.reveal(truth, np.union1d(kept, old)), new.num_classes)
 
 
 def _paper(labels: LabelTable, rng: np.random.Generator, keep: float) -> Masked:
@@ -77,11 +130,27 @@ def _single_positive(labels: LabelTable, rng: np.random.Generator) -> Masked:
     return _draw(labels.positives, np.ones(len(labels), np.int64), rng), Rows.empty(len(labels))
 
 
-_PROTOCOLS: dict[str, tuple[Callable[..., Masked], str | None]] = {
-    "paper": (_paper, "--keep"),
-    "random": (_random, "--keep"),
-    "per-class": (_per_class, "--per-class"),
-    "single-positive": (_single_positive, None),
+def _positives(labels: LabelTable, rng: np.random.Generator, keep: float) -> Masked:
+    return _thin(labels.positives, keep, rng), Rows.empty(len(labels))
+
+
+def _spot_check(labels: LabelTable, rng: np.random.Generator, count: int) -> Masked:
+    images = np.full(labels.num_classes, len(labels))
+    label, image = _distinct(images, images.clip(max=count), rng)
+    return selection.reveal(labels, image * labels.num_classes + label)
+
+
+_PROTOCOLS: dict[str, tuple[Callable[..., Masked], tuple[str, ...]]] = {
+    "paper": (_paper, ("--keep",)),
+    "random": (_random, ("--keep",)),
+    "per-class": (_per_class, ("--per-class",)),
+    "single-positive": (_single_positive, ()),
+    "positives": (_positives, ("--keep",)),
+    "spot-check": (_spot_check, ("--per-class",)),
+    "obvious": (selection.obvious, ("--keep", "--scores")),
+    "proposed": (selection.proposed, ("--keep", "--scores")),
+    "likeliest": (selection.likeliest, ("--checks", "--scores")),
+    "merged": (selection.merged, ("--scores",)),
 }
 
 

@@ -5,7 +5,18 @@ from typing import Literal
 
 Flavour = Literal["coco", "coco-panoptic", "lvis"]
 MinusOne = Literal["absent", "unknown"]
-Protocol = Literal["paper", "random", "per-class", "single-positive"]
+Protocol = Literal[
+    "paper",
+    "random",
+    "per-class",
+    "single-positive",
+    "positives",
+    "spot-check",
+    "obvious",
+    "proposed",
+    "likeliest",
+    "merged",
+]
 
 
 @dataclass(frozen=True)

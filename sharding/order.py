@@ -25,6 +25,7 @@ class Purpose(IntEnum):
     WINDOW = 3
     AUGMENTATION = 4
     MODEL = 5
+    PAIRING = 6
 
 
 def uniform(*keys: int | np.ndarray) -> np.ndarray:

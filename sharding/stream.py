@@ -79,7 +79,7 @@ class Loader:
         workers = min(self.workers, len(slots))
         return self._load(partial(self._slots, order, steps, slots, augmentation), steps, workers, workers)
 
-    def scan(self, batches: Sequence[range]) -> Generator[Batch, None, None]:
+    def scan(self, batches: Sequence[range | np.ndarray]) -> Generator[Batch, None, None]:
         """Whole images, without augmentation, in the given batches. The workers take turns."""
         workers = min(self.workers, len(batches))
         return self._load(partial(self._ranges, batches), range(len(batches)), workers, 1)
@@ -91,25 +91,25 @@ class Loader:
         upcoming = _announce((ids for round_ in later for ids in round_.ids), self.lookahead // parts)
         numbers = iter(steps)
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            for round_, encoded in _read_ahead(lambda round_: self._read(round_.ids), rounds):
+            for round_, encoded in _read_ahead(lambda round_: self.read(round_.ids), rounds):
                 for ids, real in zip(round_.ids, round_.real, strict=True):
                     views = augmentation.draw(order.seed, round_.epoch, ids)
-                    images = self._decode(threads, ids, encoded, views)
+                    images = self.decode(threads, ids, encoded, views)
                     yield Batch(next(numbers), ids, real, images, next(upcoming))
 
-    def _ranges(self, batches: Sequence[range], part: int, parts: int) -> Iterator[Batch]:
+    def _ranges(self, batches: Sequence[range | np.ndarray], part: int, parts: int) -> Iterator[Batch]:
         own, numbers = batches[part::parts], itertools.count(part, parts)
         upcoming = _announce(map(np.array, own), self.lookahead // parts)
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            for ids, encoded in _read_ahead(self._read, map(np.array, own)):
-                images = self._decode(threads, ids, encoded, [(WHOLE, False)] * len(ids))
+            for ids, encoded in _read_ahead(self.read, map(np.array, own)):
+                images = self.decode(threads, ids, encoded, [(WHOLE, False)] * len(ids))
                 yield Batch(next(numbers), ids, np.ones(len(ids), bool), images, next(upcoming))
 
-    def _read(self, ids: np.ndarray) -> dict[int, bytes]:
+    def read(self, ids: np.ndarray) -> dict[int, bytes]:
         ids = np.unique(ids)
         return dict(zip(ids.tolist(), self.dataset.read(ids), strict=True))
 
-    def _decode(
+    def decode(
         self,
         threads: ThreadPoolExecutor,
         ids: np.ndarray,
@@ -124,7 +124,8 @@ class Loader:
                 raise UserError(f"{name} in {self.dataset.location}: {error}") from None
 
         if self.decode_on_device:
-            return decode_batch([encoded[sample] for sample in ids], self.size, views, self.device, on_host)
+            files = [encoded[sample] for sample in ids]
+            return decode_batch(files, self.size, views, self.device, on_host).permute(0, 3, 1, 2)
         pixels = _empty_pixels(len(ids), self.size, self.size, 3)
         images = pixels.numpy()
 
@@ -134,7 +135,7 @@ class Loader:
 
         count = torch.get_num_threads()
         list(threads.map(fill, [split_range(range(len(ids)), part, count) for part in range(count)]))
-        return pixels
+        return pixels.permute(0, 3, 1, 2)
 
     def _load(
         self, produce: Callable[[int, int], Iterator[Batch]], numbers: range, workers: int, parts: int
@@ -180,12 +181,12 @@ def _expected(pieces: Iterator[Batch | UserError], number: int) -> Batch:
 def _joined(pieces: list[Batch], device: torch.device) -> Batch:
     numbers, ids, real, parts, upcoming = zip(*pieces, strict=True)
     moved = [part.to(device, non_blocking=True) for part in parts]
-    images = (torch.cat(moved) if len(moved) > 1 else moved[0]).permute(0, 3, 1, 2)
+    images = torch.cat(moved) if len(moved) > 1 else moved[0]
     return Batch(numbers[0], np.concatenate(ids), np.concatenate(real), images, np.concatenate(upcoming))
 
 
 class _Pieces(IterableDataset):
-    """A piece is one worker's part of a batch, with its images still [B, size, size, 3]."""
+    """A piece is one worker's part of a batch."""
 
     def __init__(self, produce: Callable[[int, int], Iterator[Batch]]) -> None:
         self.produce = produce

@@ -92,6 +92,21 @@ def tiny(tmp_path_factory):
     }
 
 
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    """Changes to `tiny` that give the default recipe, with a tiny vision-language model of random weights."""
+    from tests.support import tiny_siglip
+
+    name = tiny_siglip.write(tmp_path_factory.mktemp("siglip"))
+    sizes = dict.fromkeys(["data.image_size", "exposure.image_size"], 64)
+    return {
+        "model.name": name,
+        "model.pretrained": True,
+        "exposure.backbone": name,
+        "exposure.weights": None,
+    } | sizes
+
+
 @pytest.fixture
 def job(tiny, drawn, tmp_path):
     """A tiny training job on the drawn images. Its methods take settings to change, by dotted key."""

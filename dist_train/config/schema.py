@@ -10,6 +10,7 @@ Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Pixels = Annotated[int, Field(ge=16, le=4096)]
 MAX_NEIGHBOURS = 1024
+SIGLIP2 = "hf-hub:timm/ViT-B-16-SigLIP2"
 
 
 def _away_from_zero(temperature: float) -> float:
@@ -30,9 +31,9 @@ class DataConfig(Section):
     image_size: Pixels = 224
     """Side of the square that the model sees, in pixels."""
     min_crop_area: Annotated[float, Field(gt=0, le=1)] = 0.7
-    """The least share of an image that a training crop covers."""
+    """The least share of an image that a training crop covers. 1 where only a ViT's pooling learns."""
     flip: bool = True
-    """Mirror half of the training images."""
+    """Mirror half of the training images. False where only a ViT's pooling learns."""
     workers: CountOrZero | None = None
     """Loader processes a rank. Default: none on a CPU, the rank's spare cores (up to 16) on a GPU."""
     decode: Literal["host", "device"] = "host"
@@ -44,10 +45,10 @@ class DataConfig(Section):
 
 
 class ModelConfig(Section):
-    name: str = "resnet50.a1_in1k"
-    """Any timm model."""
+    name: str = SIGLIP2
+    """Any timm model, or a SigLIP model in open_clip's format, whose image tower is then trained."""
     pretrained: bool = True
-    """Start from timm's pretrained weights."""
+    """Start from the model's pretrained weights."""
     weights: str | None = None
     """A local weights file to start from instead."""
     frozen: Share | None = None
@@ -78,12 +79,14 @@ class LossConfig(Section):
 
 
 class ExposureConfig(Section):
-    backbone: str = "resnet50.a1_in1k"
-    """The frozen timm model whose embeddings say which images and classes are alike."""
+    backbone: str = SIGLIP2
+    """The frozen model behind the evidence, named like `model.name`. Only SigLIP reads class names."""
     weights: str | None = None
-    """A local weights file for the backbone, instead of timm's."""
+    """A local weights file for the backbone, instead of its pretrained weights."""
     image_size: Pixels = 224
     """Side of the square that the backbone sees, in pixels."""
+    names: bool = True
+    """Use the classes' names and descriptions as evidence, as far as the labels bear them out."""
     k: Annotated[int, Field(ge=1, le=MAX_NEIGHBOURS)] = 10
     """Neighbours of each image."""
     metric: Literal["cosine", "euclidean"] = "cosine"
@@ -132,9 +135,9 @@ class EngineConfig(Section):
 
 class TrainConfig(Section):
     epochs: Count = 10
-    """Passes over the training set."""
+    """Passes over the training set. 6 to 20 where only a ViT's pooling learns."""
     batch_size: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
-    """Images a step, over all ranks. Default: by the data set's size."""
+    """Images a step, over all ranks. Default: by the data set's size and the number of ranks."""
     micro_batch_size: Count = 128
     """The most images that a rank computes at once. Beyond that, it accumulates gradients."""
     learning_rate: Positive | None = None
@@ -147,6 +150,8 @@ class TrainConfig(Section):
     """Decoupled weight decay, for all but biases and normalisation layers."""
     max_grad_norm: Positive | None = None
     """Scale a step's gradient down to this norm where it is larger. Default: no clipping."""
+    pairing: Share = 0.0
+    """The share of steps that join each image's cached tokens with another's. 0.5 where they are cached."""
     seed: Annotated[int, Field(ge=0, lt=1 << 63)] = 0
     """Decides the order of samples, their augmentation and the new weights."""
     validate_every_epochs: CountOrZero = 1

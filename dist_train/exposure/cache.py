@@ -17,21 +17,30 @@ from sharding.atomic import PARTIAL, atomic
 from sharding.errors import UserError
 
 log = logging.getLogger(__name__)
-VERSION = 1
+INPUTS = "inputs.json"
+VERSION = 2
 """Part of every fingerprint. Raise it when the same inputs come to give other results."""
 
 
-def folder(parent: Path, kind: str, world: World, **inputs: Any) -> Path:
+def path_for(parent: Path, kind: str, **inputs: Any) -> Path:
     """The folder in `parent` for the results of this kind that follow from `inputs`."""
+    return parent / f"{kind}-{hashlib.sha256(_describe(inputs).encode()).hexdigest()[:24]}"
+
+
+def _describe(inputs: dict[str, Any]) -> str:
+    return json.dumps({"version": VERSION, **inputs}, sort_keys=True, indent=1)
+
+
+def folder(parent: Path, kind: str, world: World, **inputs: Any) -> Path:
+    """`path_for` as the main rank spells it, created and seen by all ranks."""
 
     def make() -> Path:
-        description = json.dumps({"version": VERSION, **inputs}, sort_keys=True, indent=1)
-        path = parent / f"{kind}-{hashlib.sha256(description.encode()).hexdigest()[:24]}"
-        if not (path / "inputs.json").exists():
+        path = path_for(parent, kind, **inputs)
+        if not (path / INPUTS).exists():
             try:
                 path.mkdir(parents=True, exist_ok=True)
-                with FileLock(path / "lock"), atomic(path / "inputs.json") as scratch:
-                    scratch.write_text(description)
+                with FileLock(path / "lock"), atomic(path / INPUTS) as scratch:
+                    scratch.write_text(_describe(inputs))
             except OSError as error:
                 raise UserError(
                     f"Cannot write to {path}: {error.strerror}. Set exposure.cache_dir."
@@ -39,7 +48,7 @@ def folder(parent: Path, kind: str, world: World, **inputs: Any) -> Path:
         return path
 
     path = world.run_on_main(make)
-    agreement.check_visible(path / "inputs.json", "exposure.cache_dir", world)
+    agreement.check_visible(path / INPUTS, "exposure.cache_dir", world)
     return path
 
 

@@ -1,31 +1,38 @@
 """From a data set to the evidence that its loss needs for each batch."""
 
+import hashlib
+import json
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from dist_train.config.schema import Config
-from dist_train.exposure import cache, calibration, extraction
+from dist_train.config.schema import Config, ExposureConfig
+from dist_train.exposure import cache, extraction, names, soft_targets
+from dist_train.exposure.calibration.estimate import Calibration
 from dist_train.exposure.embeddings import Embeddings
 from dist_train.exposure.neighbours.index import Neighbours
 from dist_train.exposure.neighbours.lookups import Lookups, open_lookups
 from dist_train.exposure.prototypes import class_sums, prototypes_from
+from dist_train.exposure.teacher import Teacher
 from dist_train.exposure.temperatures import Temperatures
 from dist_train.losses import LOSSES, Evidence, Needs
-from dist_train.runtime import hardware
-from dist_train.runtime.files import read_tensors, write_tensors
+from dist_train.runtime.files import read_json, read_tensors, write_tensors
 from dist_train.runtime.stopwatch import Stopwatch
 from dist_train.runtime.world import World
 from sharding.dataset import Dataset
 from sharding.errors import UserError
 
 log = logging.getLogger(__name__)
+TRUSTED = 0.5
+"""From this trust on, a name counts as trusted in the log."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,10 @@ class Exposure:
     evidence: Callable[[np.ndarray], Evidence] = lambda ids: Evidence()
     """For a batch's sample ids."""
     lookups: Lookups | None = None
-    estimates: dict[str, float] = field(default_factory=dict)
+    estimates: dict[str, Any] = field(default_factory=dict)
     """About the data set, for exposure.json."""
+    prevalences: np.ndarray | None = None
+    """[C] the estimated share of the images that hold each class."""
 
     @property
     def lookahead(self) -> int:
@@ -76,52 +85,75 @@ class ExposureStage:
     @cached_property
     def prototypes(self) -> Tensor:
         def compute() -> dict[str, Tensor]:
+            if not self.world.is_main:
+                return {}
             return {"prototypes": prototypes_from(class_sums(self.embeddings, self.dataset.labels))}
 
-        return self._cached("prototypes", compute)["prototypes"]
+        return self._cached("prototypes", self.embeddings.folder, compute, self._label_inputs())["prototypes"]
 
     @cached_property
-    def calibration(self) -> calibration.Calibration:
-        def compute() -> dict[str, Tensor]:
-            found = calibration.calibrate(self.embeddings, self.dataset.labels, self.lookups)
-            return {name: torch.as_tensor(value) for name, value in vars(found).items()}
+    def names(self) -> Tensor | None:
+        """[C, D] text embeddings of the classes, if the backbone has a text tower and may use it."""
+        exposure, classes = self.config.exposure, self.dataset.classes
+        if not (model := self.world.main_first(lambda: names.text_model(exposure))):
+            return None
+        inputs = {
+            "backbone": exposure.backbone,
+            "weights": read_json(self.embeddings.folder / cache.INPUTS)["weights"],
+            "prompts": hashlib.sha256(json.dumps(list(map(names.prompts, classes))).encode()).hexdigest(),
+        }
+        root = self.embeddings.folder.parent
+        return self._cached(
+            "names", root, lambda: {"names": names.embed_names(model, classes, self.world)}, inputs
+        )["names"]
 
-        tensors = self._cached("calibration", compute, calibration.sample(len(self.dataset)))
-        share = float(tensors.pop("known_share"))
-        return calibration.Calibration(**tensors, known_share=share)
+    @cached_property
+    def teacher(self) -> Teacher:
+        def compute() -> dict[str, Tensor]:
+            return vars(
+                soft_targets.fit_teacher(self.embeddings, self.dataset.labels, self.names, self.world)
+            )
+
+        return Teacher(**self._cached("teacher", self.embeddings.folder, compute, self._teacher_inputs()))
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        def compute() -> dict[str, Tensor]:
+            return vars(
+                soft_targets.calibrate(self.teacher, self.embeddings, self.dataset.labels, self.world)
+            )
+
+        folder = self.embeddings.folder
+        return Calibration(**self._cached("calibration", folder, compute, self._teacher_inputs()))
 
     def neighbours(self, ids: np.ndarray) -> Neighbours:
         with self.stopwatch("waiting for lookups"):
             return self.lookups(ids)
-
-    def soft_targets(self, ids: np.ndarray) -> Tensor:
-        """[B, C] the probability that a class is present, where its label is unknown."""
-        return self.calibration.probabilities(calibration.smooth(self.embeddings, ids, self.neighbours(ids)))
 
     def for_loss(self) -> Exposure:
         """What the config's loss needs. Where no label is unknown, that is nothing."""
         needs = LOSSES[self.config.loss.name].needs
         return PROVIDERS[needs](self) if needs and _unknowns(self.dataset) else Exposure()
 
+    def _label_inputs(self) -> dict[str, Any]:
+        return {"labels": self.dataset.labels_fingerprint, "centre": self.embeddings.centre}
+
+    def _teacher_inputs(self) -> dict[str, Any]:
+        templates = names.TEMPLATES if self.config.exposure.names else None
+        return self._label_inputs() | {"templates": templates, "constants": soft_targets.constants()}
+
     def _cached(
-        self, kind: str, compute: Callable[[], dict[str, Tensor]], look_up: np.ndarray | None = None
+        self, kind: str, parent: Path, compute: Callable[[], dict[str, Tensor]], inputs: dict[str, Any]
     ) -> dict[str, Tensor]:
-        """The main rank computes them, once all have shared the lookups for the images in `look_up`."""
-        world, embeddings = self.world, self.embeddings
-        inputs = {
-            "labels": self.dataset.labels_fingerprint,
-            "centre": embeddings.centre,
-            "k": self.config.exposure.k,
-            "recall": self.config.exposure.recall,
-        }
-        path = cache.folder(embeddings.folder, kind, world, **inputs) / "tensors.safetensors"
+        """All ranks run `compute` if the tensors are missing, and the main rank's result is kept."""
+        world = self.world
+        path = cache.folder(parent, kind, world, **inputs) / "tensors.safetensors"
         with self.stopwatch(kind):
             if not world.run_on_main(path.exists):
-                if look_up is not None:
-                    with self.stopwatch("index"):
-                        self.lookups.fill(look_up)
                 with cache.filling(path.parent, world):
-                    world.run_on_main(lambda: None if path.exists() else write_tensors(path, compute()))
+                    if not world.run_on_main(path.exists):
+                        tensors = compute()
+                        world.run_on_main(lambda: write_tensors(path, tensors))
             try:
                 return {name: tensor.to(world.device) for name, tensor in read_tensors(path).items()}
             except UserError as error:
@@ -129,12 +161,30 @@ class ExposureStage:
 
 
 def _soft_targets(stage: ExposureStage) -> Exposure:
-    fitted = stage.calibration
-    known = stage.dataset.labels.totals()[0]
-    missing = min(round(known * (1 / fitted.known_share - 1)), _unknowns(stage.dataset))
-    log.info(f"{known:,} positives are known, and an estimated {missing:,} are missing")
-    estimates = {"known_positives": known, "missing_positives": missing, "known_share": fitted.known_share}
-    return Exposure(lambda ids: Evidence(soft_targets=stage.soft_targets(ids)), stage.lookups, estimates)
+    embeddings, teacher, calibration = stage.embeddings, stage.teacher, stage.calibration
+    known, missing = stage.dataset.labels.totals()[0], calibration.missing()
+    low, high = math.floor(missing.low), math.ceil(missing.high)
+    estimates: dict[str, Any] = {
+        "known_positives": known,
+        "missing_positives": round(missing.estimate),
+        "missing_positives_low": low,
+        "missing_positives_high": high,
+        "undetermined": missing.undetermined,
+        "known_share": known / max(known + missing.estimate, 1),
+    }
+    log.info(
+        f"{known:,} positives are known, and an estimated {missing.estimate:,.0f} are missing"
+        + (". The labels cannot tell: it may be" if missing.undetermined else ":")
+        + f" from {low:,} to {high:,}"
+    )
+    if len(teacher.names):
+        estimates["names_trusted"] = trusted = int((teacher.trust >= TRUSTED).sum())
+        log.info(f"{trusted:,} of the {len(teacher.trust):,} class names are trusted")
+    return Exposure(
+        lambda ids: Evidence(soft_targets=soft_targets.probabilities(ids, teacher, calibration, embeddings)),
+        estimates=estimates | {"constants": soft_targets.constants()},
+        prevalences=calibration.prevalences.double().clamp(1e-7, 1 - 1e-7).cpu().numpy(),
+    )
 
 
 def _temperatures(stage: ExposureStage, by_labels: bool, by_images: bool) -> Exposure:
@@ -154,8 +204,7 @@ def _priors(stage: ExposureStage) -> Exposure:
     """The share of the images that hold each class, with the missing positives counted in."""
     if stage.config.loss.max_prior == 1:
         return Exposure()
-    known = stage.dataset.labels.positive_counts() / len(stage.dataset)
-    priors = hardware.to_device(known / stage.calibration.known_share, stage.world.device).float()
+    priors = stage.calibration.prevalences
     return Exposure(lambda ids: Evidence(priors=priors.expand(len(ids), -1)))
 
 
@@ -173,7 +222,14 @@ def _unknowns(dataset: Dataset) -> int:
 
 
 @contextmanager
-def open_exposure(dataset: Dataset, config: Config, world: World, stopwatch: Stopwatch) -> Iterator[Exposure]:
+def open_stage(
+    dataset: Dataset, config: Config, world: World, stopwatch: Stopwatch
+) -> Iterator[ExposureStage]:
     """All ranks call it, with a resolved config."""
     with ExitStack() as stack:
-        yield ExposureStage(dataset, config, world, stopwatch, stack).for_loss()
+        yield ExposureStage(dataset, config, world, stopwatch, stack)
+
+
+def can_teach(dataset: Dataset, exposure: ExposureConfig) -> bool:
+    """Whether the teacher has anything to go by: a known positive, or the classes' names."""
+    return dataset.labels.totals()[0] > 0 or (_unknowns(dataset) > 0 and bool(names.text_model(exposure)))

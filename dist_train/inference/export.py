@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from dist_train.inference.trained import TrainedModel
-from dist_train.models import factory
 from dist_train.runtime.files import write_json, write_tensors
 from sharding.atomic import PARTIAL
 from sharding.errors import UserError
@@ -52,7 +51,7 @@ def _describe(trained: TrainedModel, source: dict[str, Any]) -> dict[str, Any]:
         "num_classes": len(trained.classes),
         "label_names": [entry.id for entry in trained.classes],
         "label_descriptions": {entry.id: entry.name for entry in trained.classes},
-        "model_args": factory.size_arguments(trained.config.model.name, size),
+        "model_args": trained.architecture.model_args,
         "pretrained_cfg": {key: source[key] for key in inherited if key in source}
         | {"input_size": [3, size, size], "interpolation": "bilinear", "crop_mode": "squash", "crop_pct": 1.0}
         | {"num_classes": len(trained.classes), "custom_load": False},

@@ -22,6 +22,7 @@ from dist_train.runtime.files import read_tensors
 from dist_train.runtime.loading import inference_batch, make_loader
 from dist_train.runtime.rendezvous import join
 from dist_train.runtime.world import World
+from dist_train.training.initialisation import stored_network
 from sharding import images
 from sharding.dataset import Dataset
 from sharding.errors import UserError
@@ -57,9 +58,8 @@ class TrainedModel:
         self.image_size = config.data.image_size
         precision = hardware.choose_precision(world.device, config.engine.precision)
         weights = read_tensors(run.finished_weights())
-        network = factory.create(
-            config.model.name, len(self.classes), self.image_size, precision, pretrained=False
-        )
+        network = stored_network(run, config, len(self.classes), precision)
+        self.architecture = factory.Architecture.of(network)
         try:
             network.body.load_state_dict(weights)
         except RuntimeError:

@@ -1,8 +1,8 @@
 """Two scores for every label of a data set: the model's, and the exposure stage's."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from dist_train.evaluation.evaluator import model_columns
-from dist_train.exposure.stage import ExposureStage
+from dist_train.exposure import blocks
+from dist_train.exposure.stage import ExposureStage, open_stage
 from dist_train.inference.trained import TrainedModel
 from dist_train.runtime import hardware
 from dist_train.runtime.stopwatch import Stopwatch
@@ -48,13 +49,13 @@ class BatchScores:
         return torch.stack([(model + evidence) / 2, model, evidence])
 
 
-@contextmanager
-def open_stage(trained: TrainedModel, dataset: Dataset, centre: bool = True) -> Iterator[ExposureStage]:
-    """The run's backbone over `dataset`. Calibration wants centred embeddings, whatever the run's loss."""
+def stage_for(
+    trained: TrainedModel, dataset: Dataset, centre: bool = True
+) -> AbstractContextManager[ExposureStage]:
+    """The run's backbone over `dataset`. The teacher wants centred embeddings, whatever the run's loss."""
     config = trained.config.model_copy(deep=True)
     config.exposure.centre = centre
-    with ExitStack() as stack:
-        yield ExposureStage(dataset, config, trained.world, Stopwatch("start-up"), stack)
+    return open_stage(dataset, config, trained.world, Stopwatch("start-up"))
 
 
 def score_batches(
@@ -63,19 +64,18 @@ def score_batches(
     """The scores of each of this rank's `batches`. All ranks call it, then iterate by themselves."""
     device = trained.world.device
     columns = hardware.to_device(model_columns(dataset, trained.classes), device)
-    fitted = stage.calibration if stage else None
-    loader = replace(trained.loader(dataset), lookahead=stage.lookups.lookahead if stage else 0)
+    known = dataset.labels.totals()[0]
+    known_share = known / (known + stage.calibration.missing().estimate + 1) if stage else 0
+    teacher = stage.teacher if stage else None
 
     def each() -> Iterator[BatchScores]:
-        for batch in loader.scan(batches):
+        for batch in trained.loader(dataset).scan(batches):
             evidence = None
-            if stage:
-                stage.lookups.prefetch(batch.upcoming)
-                evidence = stage.soft_targets(batch.ids).logit(1e-12)
+            if stage and teacher:
+                scores = teacher.held_out_scores(blocks.load(batch.ids, stage.embeddings, dataset.labels))
+                evidence = stage.calibration.probabilities(scores).logit(1e-7)
             labels = hardware.to_device(dataset.labels.dense(batch.ids), device)
             logits = trained.logits(batch.images)[:, columns]
-            yield BatchScores(
-                batch.ids, labels, columns >= 0, logits, evidence, fitted.known_share if fitted else 0
-            )
+            yield BatchScores(batch.ids, labels, columns >= 0, logits, evidence, known_share)
 
     return each()

@@ -9,10 +9,10 @@ import polars as pl
 import torch
 
 from dist_train.evaluation.evaluator import rank_batches
-from dist_train.exposure.stage import ExposureStage
+from dist_train.exposure.stage import ExposureStage, can_teach
 from dist_train.inference.trained import TrainedModel
 from dist_train.labelling.reasons import explain
-from dist_train.labelling.scoring import BatchScores, open_stage, score_batches
+from dist_train.labelling.scoring import BatchScores, score_batches, stage_for
 from dist_train.labelling.shortlist import ENTRY, Shortlist
 from dist_train.runtime import hardware
 from sharding.dataset import Dataset
@@ -89,9 +89,8 @@ def suggest(
     """The labels to check, with an empty `value` for `relabel`. All ranks call it."""
     world, ranking = trained.world, Ranking(dataset, budget)
     batches = rank_batches(len(dataset), world)
-    # Evidence is learnt from the set's own positives, of which a pool of new images has none.
-    use_evidence = not model_only and dataset.labels.totals()[0] > 0
-    with open_stage(trained, dataset) if use_evidence else nullcontext() as stage:
+    use_evidence = not model_only and can_teach(dataset, trained.config.exposure)
+    with stage_for(trained, dataset) if use_evidence else nullcontext() as stage:
         scored = score_batches(trained, dataset, stage, batches)
 
         def rank_own() -> dict[int, np.ndarray]:

@@ -7,11 +7,17 @@ import torch
 from timm.models import group_parameters
 from torch import nn
 
+from dist_train.models import pooling
 from dist_train.runtime import hardware
+
+AFTER_TRUNK = ("attn_pool.", "fc_norm.", "head.")
 
 
 class Network(nn.Module):
-    """[B, 3, S, S] uint8 images to float32 logits, or to embeddings where it has no classes."""
+    """[B, 3, S, S] uint8 images to float32 logits, or to embeddings where it has no classes.
+
+    A ViT with attention pooling also takes the [B, T, D] `tokens` of images in their place.
+    """
 
     scale: torch.Tensor
     shift: torch.Tensor
@@ -30,7 +36,28 @@ class Network(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         with hardware.autocast(images.device, self.precision):
+            if images.ndim == 3:
+                tokens = images.to(self.precision)
+                return self.body.head(self.body.fc_norm(pooling.pool(self.body.attn_pool, tokens))).float()
             return self.body(normalise(images, self.scale, self.shift)).float()
+
+    def tokens(self, images: torch.Tensor) -> torch.Tensor:
+        """[B, T, D] float16: what the trunk of a ViT hands to its pooling."""
+        with hardware.autocast(images.device, self.precision):
+            tokens = self.body.forward_features(normalise(images, self.scale, self.shift))
+        return tokens[:, 0 if self.body.pool_include_prefix else self.body.num_prefix_tokens :].half()
+
+    def trunk(self) -> dict[str, torch.Tensor]:
+        """The weights that `tokens` depend on."""
+        weights = self.body.state_dict(keep_vars=True)
+        return {name: value for name, value in weights.items() if not name.startswith(AFTER_TRUNK)}
+
+    def is_batchnorm_convnet(self) -> bool:
+        """Many transformers have a BatchNorm in their stem or their head, so one is not enough."""
+        layers = list(self.body.modules())
+        return any(isinstance(layer, nn.BatchNorm2d) for layer in layers) and not any(
+            isinstance(layer, nn.LayerNorm | nn.GroupNorm) or hasattr(layer, "num_heads") for layer in layers
+        )
 
     def heads(self) -> list[nn.Module]:
         """The classifier, of which distilled models have two."""
@@ -46,21 +73,25 @@ class Network(nn.Module):
         return {name: layer for name, layer in self.body.named_modules() if layer in last}
 
     @torch.no_grad()
-    def init_head(self, logits: torch.Tensor) -> None:
-        """Make the classifier answer [C] `logits` for every image."""
+    def init_head(self, bias: torch.Tensor, weight: torch.Tensor | None = None) -> None:
+        """Without a [C, D] `weight`, the classifier answers the [C] `bias` for every image."""
         for last in self.last_layers().values():
-            last.weight.zero_()
+            last.weight.zero_() if weight is None else last.weight.copy_(weight)
             if last.bias is not None:
-                last.bias.copy_(logits)
+                last.bias.copy_(bias)
+
+    def stages(self) -> list[set[nn.Parameter]]:
+        """timm's coarse groups of parameters, from the stem on, without the classifier."""
+        groups = group_parameters(self.body, self.body.group_matcher(coarse=True), return_values=True)
+        heads = {parameter for head in self.heads() for parameter in head.parameters()}
+        stages = [set(groups[number]) - heads for number in sorted(groups)]
+        return [stage for stage in stages if any(parameter.ndim > 1 for parameter in stage)]
 
     def freeze(self, share: float) -> None:
         """Fix the weights and BatchNorm statistics of this share of the stages; the classifier learns."""
         if not share:
             return
-        groups = group_parameters(self.body, self.body.group_matcher(coarse=True), return_values=True)
-        heads = {parameter for head in self.heads() for parameter in head.parameters()}
-        stages = [set(groups[number]) - heads for number in sorted(groups)]
-        stages = [stage for stage in stages if any(parameter.ndim > 1 for parameter in stage)]
+        stages = self.stages()
         for parameter in itertools.chain(*stages[: round(share * len(stages))]):
             parameter.requires_grad_(False)
         self.frozen = [

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from dist_train.exposure.embeddings import EMBEDDINGS
+from dist_train.exposure.cache import INPUTS
+from dist_train.exposure.embeddings import MEAN
+from dist_train.exposure.stage import can_teach
 from dist_train.inference.trained import TrainedModel
-from dist_train.labelling.scoring import open_stage, score_batches
+from dist_train.labelling.scoring import score_batches, stage_for
 from dist_train.labelling.suggest import Budget, Ranking
 from dist_train.losses import LOSSES, Needs
 from dist_train.runtime.files import read_json
@@ -42,7 +44,7 @@ def look_at_unknowns(trained: TrainedModel, dataset: Dataset) -> Unknowns:
     batches = [range(len(dataset))[starts[at] : starts[at] + size] for at in chosen]
     images, ranking, counts = sum(map(len, batches)), Ranking(dataset, BUDGET), np.zeros(BINS)
     ready = _is_ready(trained, dataset)
-    with open_stage(trained, dataset) if ready else nullcontext() as stage:
+    with stage_for(trained, dataset) if ready else nullcontext() as stage:
         for batch in score_batches(trained, dataset, stage, batches):
             ranking.add(batch)
             if batch.evidence is not None:
@@ -65,18 +67,18 @@ def _is_ready(trained: TrainedModel, dataset: Dataset) -> bool:
         "image_size": exposure.image_size,
     }
     embedded = any(
-        wanted.items() <= read_json(file.with_name("inputs.json")).items()
-        for file in cache_root(exposure.cache_dir).glob(f"*/{EMBEDDINGS}")
+        wanted.items() <= read_json(file.with_name(INPUTS)).items()
+        for file in cache_root(exposure.cache_dir).glob(f"*/{MEAN}")
     )
     indexed = trained.run.estimates.exists() or len(dataset) <= QUICK_TO_INDEX
-    return embedded and indexed and dataset.labels.totals()[0] > 0
+    return embedded and indexed and can_teach(dataset, exposure)
 
 
 def _leaning(trained: TrainedModel, dataset: Dataset, batches: list[range]) -> float | None:
     if LOSSES[trained.config.loss.name].needs in (Needs.SOFT_TARGETS, Needs.PRIORS):
         return None
     positive = total = 0
-    with open_stage(trained, dataset, bool(trained.config.exposure.centre)) as stage:
+    with stage_for(trained, dataset, bool(trained.config.exposure.centre)) as stage:
         exposure = stage.for_loss()
         exposure.prefetch(np.concatenate(batches))
         for ids in map(np.array, batches):

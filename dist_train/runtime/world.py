@@ -1,6 +1,6 @@
 """The ranks of a job, and their collective operations outside the gradient exchange."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -49,6 +49,19 @@ class World:
         """Run `work` on the main rank and give every rank its result."""
         results: list[Any] = self.gather(lambda: work() if self.is_main else None)
         return results[0]
+
+    def main_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on the main rank and then on the others, so that only one downloads what it needs."""
+        results: list[T] = []
+        self.run_on_main(lambda: results.append(work()))
+        self.gather(lambda: None if self.is_main else results.append(work()))
+        return results[0]
+
+    def add_up(self, work: Callable[[], Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+        """Run `work` on every rank, however long it takes, and sum each of its tensors over the ranks."""
+        results: list[torch.Tensor] = []
+        self.gather(lambda: results.extend(work()))
+        return [self.sum(tensor.contiguous()) for tensor in results]
 
     def barrier(self) -> None:
         self.gather(lambda: None)

@@ -10,7 +10,7 @@ from dist_train import losses
 from dist_train.config import defaults
 from dist_train.config.parsing import configure
 from dist_train.config.schema import PER_HOST, Config
-from dist_train.models import factory
+from dist_train.models import factory, pooling
 from dist_train.runs.folder import Run
 from dist_train.runtime import agreement
 from dist_train.runtime.interrupts import Fault, on_signal, stop_now
@@ -38,8 +38,6 @@ class JobContext:
     def order(self) -> Order:
         train, dataset, ranks = self.config.train, self.dataset, self.world.size
         assert train.batch_size
-        if not len(dataset.labels.positives.classes):
-            raise UserError(f"{dataset.location} has no positive label to learn from. Check its label file.")
         batch_size = min(train.batch_size, max(len(dataset), 2 * ranks))
         if batch_size < ranks:
             raise UserError(
@@ -64,15 +62,29 @@ def begin(config: Config) -> Iterator[JobContext]:
         dataset = open_dataset("data.train", config, world)
         given = {key: value for key, value in config.given().items() if value is not None}
         kept = world.run_on_main(lambda: Run(config.run.dir).defaults_taken() if config.run.dir else {})
-        yield JobContext(resolve(configure(kept | given), len(dataset)), world, dataset, frozenset(given))
+        merged = configure(kept | given)
+        # A run that has begun has all its values, and the folder that its model came from may be gone.
+        complete = kept and all(merged.flat()[key] is not None for key in defaults.RECIPE_KEYS)
+        resolved = world.run_on_main(
+            lambda: (
+                fill_for_loss(merged, len(dataset)) if complete else resolve(merged, len(dataset), world.size)
+            )
+        )
+        yield JobContext(resolved, world, dataset, frozenset(given))
 
 
-def resolve(config: Config, images: int) -> Config:
+def resolve(config: Config, images: int, ranks: int = 1) -> Config:
     """`config` with a value for every setting that decides the result of training on so many images."""
-    recipe = defaults.for_training(config, images, factory.has_batchnorm(config.model.name))
-    return defaults.fill(
-        config, losses.named(config.loss.name).defaults | defaults.for_exposure(images) | recipe
+    outline = factory.outline(config.model.name, config.data.image_size)
+    stages = len(outline.stages()) if pooling.has_attention_pool(outline.body) else 0
+    traits = defaults.ModelTraits(
+        outline.is_batchnorm_convnet(), round(1 - 1 / stages, 2) if stages else None
     )
+    return fill_for_loss(defaults.fill(config, defaults.for_training(config, images, ranks, traits)), images)
+
+
+def fill_for_loss(config: Config, images: int) -> Config:
+    return defaults.fill(config, losses.named(config.loss.name).defaults | defaults.for_exposure(images))
 
 
 def open_dataset(key: str, config: Config, world: World) -> Dataset:

@@ -7,10 +7,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
+from dist_train import losses
 from dist_train.config.schema import Config
-from dist_train.exposure.stage import Exposure, open_exposure
+from dist_train.exposure import extraction
+from dist_train.exposure.stage import Exposure, can_teach, open_stage
+from dist_train.exposure.tokens import TokenLoader
+from dist_train.models import factory, pooling
+from dist_train.models.factory import Architecture
 from dist_train.models.network import Network
 from dist_train.runs.checkpoints import Checkpoints
 from dist_train.runs.folder import LOCK, Run
@@ -18,14 +24,21 @@ from dist_train.runtime import agreement, hardware, heartbeat
 from dist_train.runtime.files import read_tensors, remove_leftovers, write_json, write_tensors
 from dist_train.runtime.interrupts import Stopped
 from dist_train.runtime.stopwatch import Stopwatch
-from dist_train.training.context import JobContext, begin
+from dist_train.training.context import JobContext, begin, open_dataset
 from dist_train.training.engines.engine import choose_compile, open_engine
-from dist_train.training.initialisation import starting_network
-from dist_train.training.loop import Loop
+from dist_train.training.initialisation import (
+    ARCHITECTURE,
+    init_head,
+    new_network,
+    stored_network,
+)
+from dist_train.training.loop import Loop, micro_batches
 from dist_train.training.metrics_log import MetricsLog
 from dist_train.training.validation import Validation
+from sharding.dataset import Dataset
 from sharding.errors import UserError
 from sharding.order import Order
+from sharding.stream import Loader
 
 log = logging.getLogger(__name__)
 RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
@@ -33,7 +46,13 @@ RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 def index(config: Config) -> None:
     stopwatch = Stopwatch("start-up")
-    with begin(config) as job, open_exposure(job.dataset, job.config, job.world, stopwatch) as exposure:
+    with begin(config) as job, open_stage(job.dataset, job.config, job.world, stopwatch) as stage:
+        network = _new_network(job)
+        loader = _loader(job, job.dataset, network, stopwatch)
+        if job.config.data.val:
+            _loader(job, open_dataset("data.val", job.config, job.world), network, stopwatch)
+        exposure = stage.for_loss()
+        init_head(network, stage, exposure, embedded=isinstance(loader, TokenLoader))
         if exposure.lookups:
             with stopwatch("lookups"):
                 exposure.lookups.fill()
@@ -47,12 +66,13 @@ def train(config: Config) -> dict[str, Any] | None:
     stopwatch = Stopwatch("start-up")
     with begin(config) as job:
         world, order = job.world, job.order()
+        world.run_on_main(lambda: _check_learnable(job))
         validation = Validation(job, stopwatch) if config.data.val else None
         with _claim(job) as run:
             training = _Training(job, run, order, validation, stopwatch)
             if world.run_on_main(run.weights.exists):
                 log.info(f"{run.folder} has finished training")
-                training.network(fresh=False)
+                training.prepare_validation(training.stored_network(read_tensors(run.weights)))
                 return training.conclude()
             with _timed(job, run, stopwatch):
                 if not (signal := training.take_steps()):
@@ -69,13 +89,19 @@ class _Training:
     validation: Validation | None
     stopwatch: Stopwatch
 
-    def network(self, fresh: bool) -> Network:
+    def stored_network(self, weights: dict[str, torch.Tensor]) -> Network:
         job = self.job
         precision = hardware.choose_precision(job.world.device, job.config.engine.precision)
-        network = starting_network(job.config, job.dataset, precision, fresh)
-        if self.validation:
-            self.validation.copy(network)
+        network = stored_network(self.run, job.config, len(job.dataset.classes), precision)
+        network.body.load_state_dict(weights)
+        network.freeze(job.config.model.frozen or 0)
         return network
+
+    def prepare_validation(self, network: Network) -> None:
+        if self.validation:
+            evaluator = self.validation.evaluation
+            evaluator.loader = _loader(self.job, evaluator.dataset, network, self.stopwatch)
+            self.validation.copy(network)
 
     def take_steps(self) -> int:
         """From the newest good checkpoint to the model file, or to a signal, whose number is returned."""
@@ -84,36 +110,42 @@ class _Training:
         steps = self.order.steps_per_epoch * config.train.epochs
         checkpoints = Checkpoints(run.checkpoints, config.checkpoint.keep)
         done = world.run_on_main(checkpoints.newest_good)
+        world.run_on_main(lambda: run.rewind_metrics(done))
+        state = read_tensors(checkpoints.path(done)) if done else {}
         if done:
             log.info(f"Resuming from step {done}")
-        world.run_on_main(lambda: run.rewind_metrics(done))
-        network = self.network(fresh=not done)
-        if choose_compile(world.device, config.engine, steps * self.order.batch_size // world.size):
-            network.compile(dynamic=False)
-        with (
-            open_engine(
-                network, config, world, read_tensors(checkpoints.path(done)) if done else {}
-            ) as engine,
-            open_exposure(job.dataset, config, world, stopwatch) as exposure,
-        ):
+            names = [name for name in state if name.startswith("model/")]
+            network = self.stored_network({name.removeprefix("model/"): state.pop(name) for name in names})
+        else:
+            network = _new_network(job)
+            world.run_on_main(lambda: write_json(run.folder / ARCHITECTURE, vars(Architecture.of(network))))
+        loader = _loader(job, job.dataset, network, stopwatch)
+        self.prepare_validation(network)
+        with open_stage(job.dataset, config, world, stopwatch) as stage:
+            exposure = stage.for_loss()
+            if not done:
+                init_head(network, stage, exposure, embedded=isinstance(loader, TokenLoader))
+            if choose_compile(world.device, config.engine, steps * self.order.batch_size // world.size):
+                network.compile(dynamic=False)
             self._announce(exposure, network)
-            loop = Loop(
-                config,
-                world,
-                self.order,
-                replace(job.loader(job.dataset), lookahead=exposure.lookahead),
-                exposure,
-                engine,
-                checkpoints,
-                MetricsLog(run, world, self.order, steps, stopwatch),
-                stopwatch,
-                (lambda: validation(engine.weights())) if validation else None,
-            )
-            with stopwatch("training"):
-                signal = loop.run(range(done, steps))
-            if not signal:
-                weights = engine.weights()
-                world.run_on_main(lambda: write_tensors(run.weights, weights))
+            with open_engine(network, config, world, state) as engine:
+                loop = Loop(
+                    config,
+                    world,
+                    self.order,
+                    replace(loader, lookahead=exposure.lookahead),
+                    exposure,
+                    engine,
+                    checkpoints,
+                    MetricsLog(run, world, self.order, steps, stopwatch),
+                    stopwatch,
+                    (lambda: validation(engine.weights())) if validation else None,
+                )
+                with stopwatch("training"):
+                    signal = loop.run(range(done, steps))
+                if not signal:
+                    weights = engine.weights()
+                    world.run_on_main(lambda: write_tensors(run.weights, weights))
         return signal
 
     def conclude(self) -> dict[str, Any] | None:
@@ -141,6 +173,46 @@ class _Training:
             f"{str(network.precision).removeprefix('torch.')}, batches of {config.train.batch_size}"
             + (f", ZeRO stage {config.engine.zero_stage}" if config.engine.name == "deepspeed" else "")
         )
+
+
+def _check_learnable(job: JobContext) -> None:
+    dataset, config = job.dataset, job.config
+    from_names = losses.named(config.loss.name).needs is losses.Needs.SOFT_TARGETS
+    if not (dataset.labels.totals()[0] or (from_names and can_teach(dataset, config.exposure))):
+        raise UserError(
+            f"{dataset.location} has no positive label to learn from. Check its label file. "
+            "Only the default loss and backbone can learn unknown labels from the class names alone."
+        )
+
+
+def _new_network(job: JobContext) -> Network:
+    config, world = job.config, job.world
+    precision = hardware.choose_precision(world.device, config.engine.precision)
+    network = world.main_first(lambda: new_network(config, job.dataset, precision))
+    network.freeze(config.model.frozen or 0)
+    factory.check_input(network, config.model.name, config.data.image_size, _fewest_images(job))
+    return network
+
+
+def _fewest_images(job: JobContext) -> int:
+    """In any micro-batch."""
+    order, ranks = job.order(), job.world.size
+    return (
+        order.batch_size // ranks // micro_batches(order.batch_size, job.config.train.micro_batch_size, ranks)
+    )
+
+
+def _loader(job: JobContext, dataset: Dataset, network: Network, stopwatch: Stopwatch) -> Loader:
+    """A frozen trunk gives the same tokens in every epoch unless images are augmented, so they are cached."""
+    data = job.config.data
+    if (
+        pooling.has_attention_pool(network.body)
+        and not any(weight.requires_grad for weight in network.trunk().values())
+        and (data.min_crop_area, data.flip) == (1, False)
+    ):
+        with stopwatch("embedding"):
+            return extraction.cache_tokens(dataset, network, job.config, job.world)
+    return job.loader(dataset)
 
 
 @contextmanager

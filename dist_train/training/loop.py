@@ -20,6 +20,7 @@ from dist_train.runtime.world import World
 from dist_train.training import optimiser
 from dist_train.training.engines.engine import Engine, state_of
 from dist_train.training.metrics_log import MetricsLog
+from dist_train.training.pairing import pair
 from dist_train.training.triggers import Triggers
 from sharding.order import Order, Purpose, split_range, uniform
 from sharding.stream import Augmentation, Batch, Loader
@@ -74,13 +75,13 @@ class Loop:
         config, world, order = self.config, self.world, self.order
         # Dropout draws from the step's own seed, so that a resumed run draws the same.
         torch.manual_seed(int(uniform(config.train.seed, Purpose.MODEL, step, world.rank)[0] * 2**53))
-        labels = self.loader.dataset.labels.dense(batch.ids)
+        inputs, labels = batch.images, self.loader.dataset.labels.dense(batch.ids)
+        if inputs.ndim == 3 and uniform(config.train.seed, Purpose.PAIRING, step)[0] < config.train.pairing:
+            inputs, labels, evidence = pair(inputs, labels, evidence)
         labels[~batch.real] = -1  # A repeat must not compete with real unknowns in the losses that select.
         epoch, images = step // order.steps_per_epoch, order.real_samples(step)
         weights = (batch.real * world.size / images).astype(np.float32)
-        # All ranks cut their parts into as many micro-batches, none of them empty.
-        most = world.size * config.train.micro_batch_size
-        count = min(-(-order.batch_size // most), order.batch_size // world.size)
+        count = micro_batches(order.batch_size, config.train.micro_batch_size, world.size)
 
         def loss(rows: slice, logits: torch.Tensor) -> torch.Tensor:
             own = evidence.map(lambda part: part[rows])
@@ -94,9 +95,7 @@ class Loop:
         for number in range(count):
             part = split_range(range(len(batch.ids)), number, count)
             rows = slice(part.start, part.stop)
-            values.append(
-                self.engine.accumulate(batch.images[rows], partial(loss, rows), number + 1 == count)
-            )
+            values.append(self.engine.accumulate(inputs[rows], partial(loss, rows), number + 1 == count))
         return torch.stack(values).sum()
 
     def _validation_due(self, step: int) -> bool:
@@ -114,3 +113,8 @@ class Loop:
             self.exposure.save_neighbours()
             state = state_of(self.engine, self.world)
             self.world.run_on_main(lambda: self.checkpoints.save(step, state))
+
+
+def micro_batches(batch_size: int, micro_batch_size: int, ranks: int) -> int:
+    """All ranks cut their parts of a batch into this many, none of them empty."""
+    return min(-(-batch_size // (ranks * micro_batch_size)), batch_size // ranks)

@@ -11,12 +11,12 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from dist_train import losses
-from dist_train.config import defaults
 from dist_train.config.parsing import configure
-from dist_train.exposure.stage import open_exposure
+from dist_train.exposure.stage import open_stage
 from dist_train.runtime import hardware
 from dist_train.runtime.stopwatch import Stopwatch
 from dist_train.runtime.world import World
+from dist_train.training.context import fill_for_loss
 from sharding.dataset import Dataset
 from sharding.images import decode
 
@@ -56,21 +56,22 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, Tensor, int]]):
 class ExposureLookup:
     """From sample ids to the [B, C] evidence that `loss.name` takes, or None if it takes none.
 
-    Making one embeds the images and finds their neighbours, or reads both from the cache.
+    Making one embeds the images and prepares that evidence, or reads both from the cache.
     """
 
     def __init__(self, data: LabelledImages, settings: Mapping[str, Any] | None = None) -> None:
         config = configure(settings or {})
         self.loss = losses.named(config.loss.name)
-        self.config = defaults.fill(config, self.loss.defaults | defaults.for_exposure(len(data)))
+        self.config = fill_for_loss(config, len(data))
         device = hardware.choose_device(self.config.engine.device)
         if device.type == "cuda":
             device = torch.device("cuda", torch.cuda.current_device())
         # Building the backbone draws random numbers, which belong to the caller's loop.
         with (
             torch.random.fork_rng([]),
-            open_exposure(data.dataset, self.config, World(device), Stopwatch("start-up")) as exposure,
+            open_stage(data.dataset, self.config, World(device), Stopwatch("start-up")) as stage,
         ):
+            exposure = stage.for_loss()
             if exposure.lookups:
                 exposure.lookups.fill()  # With every answer on disk, the index can close.
         self._exposure, self._images = exposure, len(data)

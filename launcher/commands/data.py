@@ -32,16 +32,41 @@ def mask(
     dataset: flags.Source,
     protocol: Annotated[Protocol, typer.Option(help="Which labels stay known.")],
     out: flags.Out,
-    keep: Annotated[float | None, typer.Option(help="The share to keep, for paper and random.")] = None,
+    keep: Annotated[
+        float | None, typer.Option(help="The share to keep, where the protocol takes one.")
+    ] = None,
     per_class: Annotated[
-        int | None, typer.Option(help="Positives, and negatives, to keep of each class, for per-class.")
+        int | None, typer.Option(help="Labels to keep of each class, for per-class and spot-check.")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same mask.")] = 0,
+    checks: Annotated[int | None, typer.Option(min=1, help="Labels to keep, for likeliest.")] = None,
+    scores: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="From `predict --top-k 0`, where a model chooses.")
+    ] = None,
+    onto: Annotated[
+        str | None, typer.Option(metavar="DATASET", help="An earlier mask, whose labels stay known too.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="CLASS", help="Label only this class anew. Repeatable.")
+    ] = None,
 ) -> None:
     """Hide labels. The new data set shares the images of the old one."""
     from sharding import masks
 
-    print(masks.mask(dataset, out, protocol, keep, per_class, seed))
+    print(
+        masks.mask(
+            dataset,
+            out,
+            protocol,
+            keep,
+            per_class,
+            seed,
+            checks=checks,
+            scores=scores,
+            onto=onto,
+            only=only or (),
+        )
+    )
 
 
 def relabel(

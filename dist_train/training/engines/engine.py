@@ -48,9 +48,7 @@ ENGINES: dict[str, Callable[[Network, Config, World], Engine]] = {"ddp": DdpEngi
 
 @contextmanager
 def open_engine(network: Network, config: Config, world: World, state: State) -> Iterator[Engine]:
-    """The engine that `config` names, resumed from `state` unless that is empty. `state` is used up."""
-    if state:
-        network.body.load_state_dict({name: state.pop(f"model/{name}") for name in network.body.state_dict()})
+    """The engine that `config` names, with the optimiser's moments in `state`, which is used up."""
     fold_frozen(network)
     if config.engine.activation_checkpointing:
         try:

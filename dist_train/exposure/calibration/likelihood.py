@@ -1,0 +1,137 @@
+"""The selection model's parameters, their priors and the likelihood of a histogram."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid, one_hot, softplus
+
+from dist_train.exposure.calibration.histogram import BINS, HIGHEST, LOWEST
+from dist_train.exposure.calibration.mixture import fit_mixture
+
+DOUBT = 0.1
+"""Checking by score is expected to meet this share of "no" even at the top. Without it, checking could stand
+in for tagging in a set that has no negatives, by making the top entries certain."""
+MOST_DOUBTS = 10.0
+"""The cap on those for a class. Without it, hundreds of true "yes" answers would look like complete tagging."""
+NEVER = -30.0
+
+# A row for each parameter: the curve it adds to (logit q, or the log odds of tagging, of checking at random and
+# of checking by score), the mean and deviation of its average over classes, and a first guess of its spread.
+PRIORS = (
+    (0, -4.0, 10.0, 1.0),  # q: intercept
+    (0, 1.0, 1.0, 0.3),  # q: slope in the tails, before a softplus; its mean is taken from the mixtures
+    (0, 1.0, 1.0, 0.3),  # q: slope in the bulk, likewise
+    (1, -1.0, 2.0, 0.5),  # tagging: level
+    (1, 0.0, 0.1, 0.02),  # tagging: liking for the obvious
+    (2, -6.0, 5.0, 0.5),  # checking at random: level
+    (3, -10.0, 5.0, 3.0),  # checking by score: level
+    (3, 2.0, 1.0, 1.0),  # checking by score: slope
+    (3, 0.0, 1.0, 0.3),  # checking by score: curvature, for those who ask about the uncertain ones
+    (0, 0.0, 0.03, 0.5),  # logit prevalence less the mixture's: right on average, not for each class
+    (0, -3.0, 3.0, 1.0),  # logit prevalence
+)
+INTERCEPT, SLOPES, TAGGING, CHECKING, BY_SCORE, EXCESS, PREVALENCE = 0, slice(1, 3), 3, 5, 6, 9, 10
+
+
+class Likelihood:
+    """Of parameters [2, C, P]: each class as labelled like the others, and as only ever checked, never tagged.
+
+    With `at_random`, it is Elkan and Noto's model: nothing prefers high scores, and their shape is not heeded.
+    """
+
+    def __init__(self, counts: Tensor, totals: Tensor, at_random: bool) -> None:
+        self.at_random = at_random
+        self.counts, self.totals, self.images = counts, totals, totals.sum(1)
+        self.doubt = (MOST_DOUBTS / counts[..., 0].sum(1, keepdim=True)).clamp(max=DOUBT).log()
+        self.outside = totals - counts.sum(1)
+        self.unknowns = counts[..., 2] * (totals[:, 2] / counts[..., 2].sum(1).clamp(min=1))[:, None]
+        self.density = counts.sum(2, keepdim=True) / counts.sum((1, 2), keepdim=True)
+        t = (LOWEST + (torch.arange(BINS).to(counts) + 0.5) * (HIGHEST - LOWEST) / BINS).sinh()
+        one, soft = torch.ones_like(t), 2 * (t / 2).asinh()
+        liking = 0 * soft if at_random else soft
+        self.basis = torch.stack(
+            [one, t - t.asinh(), t.asinh(), one, liking, one, one, soft, -(soft**2) / 2, 0 * one, 0 * one], 1
+        )
+        self.curve = torch.tensor([row[0] for row in PRIORS], device=t.device)
+        self.design = self.basis[..., None] * one_hot(self.curve)
+        share, self.slope, variance = fit_mixture(counts, t)
+        # A sample cannot show the bump of a class that it hardly holds. Such a class starts from the others' share.
+        sampled = totals[:, 0] * counts.sum((1, 2)) / self.images
+        self.seen = seen = (sampled.square() / (sampled.square() + 4)).where(totals[:, 0] > 0, 1)
+        trust = seen / variance
+        known = ((trust * totals[:, 0]).sum() + 1e-9) / (trust * share.sigmoid() * self.images).sum()
+        self.share = ((totals[:, 0] / known / self.images).logit(1e-9).minimum(share)).lerp(share, seen)
+        self.anchors = torch.stack([self.share, 0 * self.share], 1)
+        self.precisions = torch.stack([trust * (not at_random), torch.full_like(variance, 10)], 1)
+
+    def __call__(self, theta: Tensor) -> Tensor:
+        """[2, C] the log-likelihood. It leaves what `derivatives` needs."""
+        self.weights, self.chain = theta.clone(), torch.ones_like(theta)
+        self.weights[..., SLOPES], self.chain[..., SLOPES] = (
+            softplus(theta[..., SLOPES]),
+            theta[..., SLOPES].sigmoid(),
+        )
+        self.curves = torch.einsum("rcp,bpk->krcb", self.weights, self.design).contiguous()
+        self.curves[1, 1] = NEVER
+        if self.at_random:
+            self.curves[3] = NEVER
+        logit, tagging, at_random, by_score = self.curves
+        self.q, self.finding = logit.sigmoid(), self.curves[1:].logsumexp(0)
+        present, absent = logsigmoid(logit), logsigmoid(-logit)
+        self.refusals = absent + at_random, absent + by_score, present + by_score + self.doubt
+        positive, negative = present + self.finding, torch.stack(self.refusals).logsumexp(0)
+        unknown = logsigmoid(-positive.logaddexp(negative))
+        logs = torch.stack([positive + unknown, negative + unknown, unknown], -1)
+        self.states = logs.exp()
+        self.overall = (self.density * self.states).sum(2) + 1e-30
+        self.missing = (self.unknowns * self.q).sum(2)
+        self.prevalence = (self.totals[:, 0] + self.missing + 0.5) / (self.images + 1)
+        self.residuals = self.prevalence.logit()[..., None] - self.anchors - theta[..., EXCESS:]
+        self.fit = (self.counts * logs).sum((2, 3)) + (self.outside * self.overall.log()).sum(2)
+        return self.fit - (self.precisions * self.residuals**2).sum(2) / 2
+
+    def derivatives(self) -> tuple[Tensor, Tensor, Tensor]:
+        """At the last call's parameters: the gradient, Fisher's information, and the gradient of `missing`."""
+        positive = torch.cat([1 - self.q[None], self.curves[1:].softmax(0)])
+        at_random, by_score, doubted = torch.stack(self.refusals).softmax(0)
+        negative = torch.stack([doubted - self.q, 0 * doubted, at_random, by_score + doubted])
+        mean = self.states[..., 0] * positive + self.states[..., 1] * negative
+        rows = torch.stack([positive - mean, negative - mean, -mean], -1).movedim(0, -1)
+        rows = rows[..., self.curve] * self.basis[:, None]
+        overall = (rows * (self.density * self.states)[..., None]).sum(2) / self.overall[..., None]
+        change = (self.unknowns * self.q * (1 - self.q)) @ self.design[..., 0]
+        anchors = change / ((self.images + 1) * self.prevalence * (1 - self.prevalence))[..., None]
+        anchors = anchors[..., None, :] - torch.eye(len(PRIORS)).to(change)[EXCESS:]
+        inside = (self.counts.sum(2, keepdim=True) * self.states).flatten(2)
+        gradient = information = change.new_zeros(())
+        for jacobian, pull, weight in (
+            (rows.flatten(2, 3), self.counts.flatten(1), inside),
+            (overall, self.outside, self.outside.sum(1, keepdim=True) * self.overall),
+            (anchors, -self.precisions * self.residuals, self.precisions),
+        ):
+            gradient = gradient + (pull[..., None, :] @ jacobian)[..., 0, :]
+            information = information + jacobian.mT @ (weight[..., None] * jacobian)
+        return (
+            gradient * self.chain,
+            information * self.chain[..., None] * self.chain[..., None, :],
+            change * self.chain,
+        )
+
+    def start(self, means: Tensor) -> Tensor:
+        """Parameters at which the mixtures' prevalences give the labels' counts."""
+        theta, (positives, negatives, _) = means.repeat(2, len(self.totals), 1), self.totals.T
+        theta[..., PREVALENCE] = share = self.share - float(self.at_random)
+        wanted = torch.stack([share, ((positives + 0.5) / (negatives + 1)).log()])
+        rise = softplus(means[SLOPES]) @ self.basis[:, SLOPES].T
+        for halving in range(12):  # Bisection for the intercepts that give those prevalences.
+            got = (self.density[..., 0] * (theta[..., :1] + rise).sigmoid()).sum(2).logit()
+            theta[..., INTERCEPT] += 16 / 2**halving * (wanted - got).sign()
+        theta[..., TAGGING] = ((positives + 0.5) / (share.sigmoid() * self.images)).log()
+        theta[..., CHECKING] = ((negatives + 0.1) / self.images).log()
+        theta[..., BY_SCORE] = theta[..., CHECKING] - 1
+        return theta
+
+    def selection(self) -> Tensor:
+        """[2, C] the deviation, among present entries, of the log odds of being known: 0 if chosen at random."""
+        present = self.counts[..., 0] + self.counts[..., 2] * self.q + 1e-30
+        present = present / present.sum(2, keepdim=True)
+        return (present * (self.finding - (present * self.finding).sum(2, keepdim=True)) ** 2).sum(2).sqrt()
