@@ -1,91 +1,129 @@
 """The accuracy tables and plots of docs/accuracy.md. Run it again and it goes on where it stopped.
 
-python -m benchmarks.accuracy --data ../shared/data --work /tmp/accuracy
+python -m benchmarks.accuracy --data DATA --work DIR [--tables default peers ...]
 """
 
 import argparse
-import contextlib
-import csv
-import io
 import json
 import shutil
-from concurrent.futures import ProcessPoolExecutor, as_completed
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
 import torch
+from filelock import FileLock
+from sklearn.metrics import average_precision_score, f1_score
 
-from benchmarks.accuracy_cases import VARIANTS, Case, cases
+from benchmarks import accuracy_labels
+from benchmarks.accuracy_cases import MODELS, Case, cases
 from benchmarks.accuracy_tables import plot, tables
+from benchmarks.peers import PEERS
 from benchmarks.probe import probe
-from benchmarks.samples import prepare
+from dist_train import load_run
 from dist_train.config.parsing import configure
+from dist_train.exposure.stage import ExposureStage, open_stage
+from dist_train.runtime.loading import rank_batches
+from dist_train.runtime.stopwatch import Stopwatch
+from dist_train.runtime.world import World
 from dist_train.training import jobs
+from dist_train.training.context import resolve
+from sharding.dataset import Dataset
 from sharding.machine import cores
 
-RECIPE = {
-    "model.name": "resnet18.a1_in1k",
-    "exposure.backbone": "resnet18.a1_in1k",
-    "data.image_size": 128,
-    "train.epochs": 4,
-    "train.batch_size": 50,
-    "train.validate_every_epochs": 0,
-}
+
+@dataclass(frozen=True)
+class Benchmark:
+    data: Path
+    work: Path
+
+    def labels(self, name):
+        with FileLock(self.work / f"{name}.lock"):
+            if not (self.work / name / "manifest.json").exists():
+                accuracy_labels.make(
+                    name, self.data, self.work, lambda other: self.run(Case("default", other))
+                )
+        return self.work / name
+
+    def place(self, kind, case):
+        return self.work / kind / "_".join(map(str, case))
+
+    def config(self, case):
+        settings = {"loss.name": case.loss, "train.seed": case.seed, "run.dir": self.place("runs", case)}
+        return configure(MODELS.get(case.model, {}) | settings | {"data.train": self.labels(case.labels)})
+
+    def run(self, case):
+        folder, config = self.place("runs", case), self.config(case)
+        with FileLock(f"{folder}.lock"):
+            if not (folder / "model.safetensors").exists():
+                jobs.train(config)
+                shutil.rmtree(folder / "checkpoints")
+        return folder
+
+    def measure(self, case):
+        began, source, config = time.perf_counter(), case.labels.partition("-")[0], self.config(case)
+        train, val, full = map(
+            Dataset.open, map(self.labels, (case.labels, f"{source}-val", f"{source}-full"))
+        )
+        config.data.val, world = val.location, World()
+        resolved, judged = resolve(config, len(train)), accuracy_labels.JUDGED.get(case.labels)
+        columns = [at for at, entry in enumerate(val.classes) if not judged or entry.id in judged]
+        if case.model in PEERS:
+            stages = (ExposureStage(one, resolved, world, Stopwatch(""), ExitStack()) for one in (train, val))
+            candidates = PEERS[case.model](*stages)
+        elif case.model == "probe":
+            candidates = [probe(config)]
+        else:
+            trained = load_run(self.run(case))
+            batches = trained.loader(val).scan(rank_batches(len(val), trained.world))
+            candidates = [torch.cat([trained.logits(batch.images).cpu() for batch in batches])]
+        present = val.labels.dense(np.arange(len(val))) > 0
+        scored = [at for at in columns if present[:, at].any()]
+        results = [_score(logits.numpy()[:, scored], present[:, scored]) for logits in candidates]
+        result = max(results, key=lambda one: one["map"])
+        truth = (full.labels.positive_counts() - train.labels.positive_counts())[columns].sum()
+        if case.loss == "cse" and case.model not in PEERS and truth:
+            with open_stage(train, resolved, world, Stopwatch("")) as stage:
+                missing = stage.calibration.missing(columns)
+            result |= missing._asdict() | {"undetermined": missing.undetermined, "truth": int(truth)}
+        result["seconds"] = time.perf_counter() - began
+        self.place("results", case).write_text(json.dumps(result))
+        return case, result
+
+    def results(self):
+        everything = [case for some in cases().values() for case in some]
+        files = {case: self.place("results", case) for case in everything}
+        return {case: json.loads(file.read_text()) for case, file in files.items() if file.exists()}
 
 
-def measure(case: Case, work: Path) -> dict:
-    folder = work / "runs" / "-".join(map(str, case))
-    places = {
-        "data.train": work / case.labels,
-        "data.val": work / f"{case.labels.split('-')[0]}-val",
-        "run.dir": folder,
-    }
-    _, changes = VARIANTS.get(case.model, (None, {}))
-    config = configure(RECIPE | places | changes | {"loss.name": case.loss, "train.seed": case.seed})
-    with contextlib.redirect_stdout(io.StringIO()):
-        if case.model == "probe":
-            return case._asdict() | {"map": round(probe(config), 2)}
-        result = jobs.train(config)
-    estimates = (
-        json.loads((folder / "exposure.json").read_text()) if (folder / "exposure.json").exists() else {}
-    )
-    shutil.rmtree(folder)
-    return case._asdict() | {"map": round(result["map"], 2), "missing": estimates.get("missing_positives")}
-
-
-def read(results: Path) -> dict[Case, dict]:
-    with results.open(newline="") as file:
-        return {Case(r["model"], r["labels"], r["loss"], int(r["seed"])): r for r in csv.DictReader(file)}
-
-
-def run(wanted: list[Case], data: Path, work: Path, results: Path) -> None:
-    """One single-threaded process a core, each taking the next case that `results` lacks."""
-    work.mkdir(parents=True, exist_ok=True)
-    columns = [*Case._fields, "map", "missing"]
-    if not results.exists():
-        results.write_text(",".join(columns) + "\n")
-    done = read(results)
-    remaining = [case for case in wanted if case not in done]
-    for case in remaining:
-        prepare(case.labels, data, work)
-        prepare(f"{case.labels.split('-')[0]}-val", data, work)
-    processes = 1 if torch.cuda.is_available() else cores()
-    with ProcessPoolExecutor(processes, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        for future in as_completed([pool.submit(measure, case, work) for case in remaining]):
-            with results.open("a", newline="") as file:
-                csv.DictWriter(file, columns, lineterminator="\n").writerow(future.result())
-            print(*future.result().values(), flush=True)
+def _score(logits, present):
+    said = (logits > 0).ravel()
+    mean_ap = np.mean([average_precision_score(*pair) for pair in zip(present.T, logits.T, strict=True)])
+    return {"map": 100 * mean_ap, "f1": 100 * f1_score(present.ravel(), said)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="holds coco/ and cifar100.tar.gz")
-    parser.add_argument("--work", type=Path, required=True, help="for shards, runs, results.csv and the plot")
-    arguments = parser.parse_args()
-    results = arguments.work / "results.csv"
-    run(cases(), arguments.data, arguments.work, results)
-    print(tables(read(results)))
-    plot(read(results), arguments.work / "accuracy.png")
+    parser.add_argument("--data", type=Path, required=True, help="holds coco/, fashion/ and cifar100.tar.gz")
+    parser.add_argument("--work", type=Path, required=True, help="for shards, runs, results and the plot")
+    parser.add_argument("--tables", nargs="*", choices=cases(), default=list(cases()))
+    parser.add_argument("--sources", nargs="+", default=["coco", "fashion", "cifar"])
+    parser.add_argument("--processes", type=int, default=1 if torch.cuda.is_available() else cores())
+    options = parser.parse_args()
+    benchmark = Benchmark(options.data, options.work.absolute())
+    for folder in ("runs", "results"):
+        (options.work / folder).mkdir(parents=True, exist_ok=True)
+    done = benchmark.results()
+    wanted = dict.fromkeys(case for table in options.tables for case in cases()[table] if case not in done)
+    wanted = [case for case in wanted if case.labels.partition("-")[0] in options.sources]
+    with ProcessPoolExecutor(options.processes, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        for case, result in pool.map(benchmark.measure, wanted):
+            print(*case, *(f"{key} {value:.1f}" for key, value in result.items()), flush=True)
+    print(tables(benchmark.results()))
+    plot(benchmark.results(), options.work / "accuracy.png")
 
 
 if __name__ == "__main__":

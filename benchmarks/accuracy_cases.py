@@ -2,37 +2,60 @@
 
 from typing import NamedTuple
 
-LOSSES = ["ne", "fe", "se", "pasl", "llr", "cse"]
-MASKS = ["coco-paper10", "coco-paper50", "coco-class20", "coco-single", "coco-verified"]
-MASKS += ["cifar-keep10", "cifar-keep50"]
+RESNET = "resnet18.a1_in1k"
+SMALL = {"model.name": RESNET, "data.image_size": 128, "train.epochs": 4, "train.batch_size": 50}
+MODELS = {
+    "default": {},
+    "nameless": {"exposure.names": False},
+    "distilled": SMALL,
+    "resnet": SMALL | {"exposure.backbone": RESNET},
+    "probe": SMALL | {"exposure.backbone": RESNET},
+}
+"""Settings. A `probe` is a linear classifier on the backbone's embeddings. The other models are `peers`."""
+MASKS = [f"coco-{name}" for name in ("paper10", "paper50", "class20", "single", "verified", "none", "full")]
+MASKS += ["fashion-positives20", "fashion-none", "fashion-full", "cifar-keep10"]
+SELECTED = [f"coco-{name}" for name in ("obvious", "likeliest1", "late", "person", "merged")]
+SELECTED += ["fashion-suggested1"]
+"""Labels as people make them, which `accuracy_labels` makes from the samples."""
+TARGETS = ["coco-paper10", "coco-class20", "coco-single", "coco-verified", "fashion-positives20", *SELECTED]
+ROUNDS = {"coco-likeliest": "coco-paper10", "fashion-suggested": "fashion-positives20"}
+RENAMED = ["coco-paper10", "fashion-positives20"]
+PEER_LOSSES = ["ne", "fe", "pasl", "llr"]
 SHARES = [10, 30, 50, 70, 90]
 PLOTS = [["ne", "wne", "fe", "se", "cse"], ["ls", "se-l", "se-i", "se", "cse"]]
-VARIANTS = {
-    "evidence from ResNet-50": ("cse", {"exposure.backbone": "resnet50.a1_in1k"}),
-    "evidence from DINOv2 small": ("cse", {"exposure.backbone": "vit_small_patch14_dinov2.lvd142m"}),
-    "neighbours at a recall of 0.95": ("cse", {"exposure.recall": 0.95}),
-    "the paper's beta of 5": ("se", {"loss.beta": 5}),
-}
-"""Changes to the fine-tuned model's loss and settings, each tried on `coco-paper10`."""
 
 
 class Case(NamedTuple):
     model: str
-    """`tuned` (the fine-tuned model), `probe` (a linear classifier on embeddings) or one of `VARIANTS`."""
     labels: str
-    loss: str
+    loss: str = "cse"
     seed: int = 0
 
 
-def cases() -> list[Case]:
-    table = [(labels, loss) for labels in MASKS for loss in LOSSES]
-    table += [("coco-full", "cse"), ("cifar-full", "cse")]
-    headline = [pair for pair in table if pair[0] in ("coco-paper10", "coco-full")]
-    plotted = [(f"coco-keep{share}", loss) for share in SHARES for loss in dict.fromkeys(PLOTS[0] + PLOTS[1])]
-    return [
-        *(Case("tuned", *pair) for pair in table),
-        *(Case("tuned", *pair, seed) for seed in (1, 2) for pair in headline),
-        *(Case("tuned", f"coco-{mask}", loss) for mask in ("paper10", "verified") for loss in ("se-i", "ls")),
-        *(Case(name, "coco-paper10", loss) for name, (loss, _) in VARIANTS.items()),
-        *(Case("probe", *pair) for pair in table + plotted),
-    ]
+def rounds(name: str) -> list[str]:
+    return [ROUNDS[name], *(f"{name}{number}" for number in range(1, 6))]
+
+
+def cases() -> dict[str, list[Case]]:
+    """By table."""
+    partial = [labels for labels in MASKS if not labels.endswith(("none", "full"))]
+    plotted = dict.fromkeys(PLOTS[0] + PLOTS[1])
+    return {
+        "default": [Case(model, labels) for model in ("default", "zero-shot") for labels in MASKS]
+        + [Case("scikit-learn", labels) for labels in MASKS if not labels.endswith("none")],
+        "peers": [Case("default", labels, loss) for loss in ("llr", "pasl") for labels in partial],
+        "names": [Case("nameless", labels) for labels in RENAMED]
+        + [Case("default", labels + how) for labels in RENAMED for how in ("+shuffled", "+codes")],
+        "small": [Case(model, "coco-paper10") for model in ("distilled", "resnet", "timm")]
+        + [Case("resnet", "coco-paper10", "llr"), Case("resnet", "coco-full")]
+        + [Case("resnet", "cifar-keep10")],
+        "targets": [Case("default", labels, loss) for loss in ("cse", "llr", "ne") for labels in TARGETS],
+        "probes": [Case("probe", labels, loss) for labels in TARGETS for loss in ("cse", *PEER_LOSSES)],
+        "rounds": [
+            Case(model, labels)
+            for model in ("default", "probe")
+            for name in ROUNDS
+            for labels in rounds(name)
+        ],
+        "paper": [Case("probe", f"coco-keep{share}", loss) for share in SHARES for loss in plotted],
+    }

@@ -1,37 +1,71 @@
 """The accuracy benchmark's results as Markdown tables and a plot."""
 
-from statistics import mean, stdev
-
 from matplotlib.figure import Figure
 
-from benchmarks.accuracy_cases import LOSSES, MASKS, PLOTS, SHARES, VARIANTS, Case
+from benchmarks.accuracy_cases import (
+    MASKS,
+    PEER_LOSSES,
+    PLOTS,
+    RENAMED,
+    ROUNDS,
+    SHARES,
+    TARGETS,
+    Case,
+    cases,
+    rounds,
+)
 
 
 def tables(results: dict[Case, dict]) -> str:
-    def scores(model, labels, loss):
-        return [float(row["map"]) for case, row in results.items() if case[:3] == (model, labels, loss)]
+    def figure(*case, key="map"):
+        return f"{results[Case(*case)][key]:.1f}" if Case(*case) in results else ""
 
-    def cell(values):
-        return "" if not values else f"{mean(values):.1f}" + (f" ± {stdev(values):.1f}" if values[1:] else "")
+    def table(header, rows):
+        return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
-    lines = []
-    for model, shown in (("tuned", ["se-i", "ls", *LOSSES]), ("probe", LOSSES)):
-        header = [model, *(f"`{loss}`" for loss in shown), "full labels", "gap closed"]
-        rows = [header, ["---"] * len(header)]
-        for labels in MASKS:
-            found = [scores(model, labels, loss) for loss in shown]
-            full = scores(model, f"{labels.split('-')[0]}-full", "cse")
-            peer = max(mean(values) for values in found[-len(LOSSES) : -1])
-            closed = (mean(found[-1]) - peer) / (mean(full) - peer)
-            rows.append([labels, *map(cell, found), cell(full), f"{closed:.0%}"])
-        lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
-    lines += [
-        f"{loss}, {name}: {cell(scores(name, 'coco-paper10', loss))}" for name, (loss, _) in VARIANTS.items()
+    def targets(model):
+        for labels in TARGETS:
+            peers = [results[case] for loss in PEER_LOSSES if (case := Case(model, labels, loss)) in results]
+            if (own := results.get(Case(model, labels))) and peers:
+                estimate, low, high = (own[key] / own["truth"] for key in ("estimate", "low", "high"))
+                ratio = f"{estimate:.2f} ({low:.2f} to {high:.2f}){' ?' * own['undetermined']}"
+                pairs = (f"{own[key]:.1f} / {max(peer[key] for peer in peers):.1f}" for key in ("map", "f1"))
+                yield [labels, f"{own['truth']:,}", ratio, *pairs]
+
+    columns = [("zero-shot",), ("scikit-learn",), ("default", "pasl"), ("default", "llr"), ("default",)]
+    main = [[labels, *(figure(model, labels, *loss) for model, *loss in columns)] for labels in MASKS]
+    names = [
+        [labels, figure("default", labels), figure("nameless", labels)]
+        + [figure("default", labels + how) for how in ("+shuffled", "+codes")]
+        for labels in RENAMED
     ]
-    return "\n".join(lines)
+    answers = [
+        [
+            name,
+            model,
+            *(f"{figure(model, labels)} / {figure(model, labels, key='f1')}" for labels in rounds(name)),
+        ]
+        for name in ROUNDS
+        for model in ("default", "probe")
+    ]
+    header = ["labels", "missing", "estimate over truth", "mAP / best peer's", "F1 / best peer's"]
+    return "\n\n".join(
+        [
+            table(["labels", "zero-shot", "scikit-learn", "`pasl`", "`llr`", "default"], main),
+            table(["labels", "true names", "no names", "shuffled", "codes"], names),
+            table(
+                ["model", "labels", "loss", "mAP"], [[*case[:3], figure(*case)] for case in cases()["small"]]
+            ),
+            table(header, targets("default")),
+            table(header, targets("probe")),
+            table(["answers", "model", *map(str, range(6))], answers),
+        ]
+    )
 
 
 def plot(results: dict[Case, dict], path) -> None:
+    if not all(case in results for case in cases()["paper"]):
+        return
     figure = Figure((9, 3.6), layout="constrained")
     colours = {loss: f"C{number}" for number, loss in enumerate(dict.fromkeys(PLOTS[0] + PLOTS[1]))}
     for axes, losses in zip(figure.subplots(1, 2, sharey=True), PLOTS, strict=True):

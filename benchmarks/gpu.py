@@ -6,6 +6,7 @@ python -m benchmarks.gpu --out gpu-results.json [--small]
 """
 
 import argparse
+import importlib.util
 import json
 import shutil
 import time
@@ -19,29 +20,37 @@ import torch
 from benchmarks.data_measure import measure, photo
 from dist_train.config.parsing import configure
 from dist_train.config.schema import ExposureConfig
-from dist_train.exposure import cache
+from dist_train.exposure import cache, extraction
 from dist_train.exposure.embeddings import EMBEDDINGS, MEAN, Embeddings
 from dist_train.exposure.neighbours.lookups import open_lookups
 from dist_train.models import factory
+from dist_train.models.folding import for_inference
 from dist_train.runtime import hardware
+from dist_train.runtime.files import write_tensors
+from dist_train.runtime.loading import inference_batch
 from dist_train.runtime.world import World
 from dist_train.training.context import resolve
 from dist_train.training.engines.engine import open_engine
 from sharding.dataset import Dataset
 from sharding.importers.folders import shard_folders
 from sharding.machine import cores
+from sharding.masks import mask
 from sharding.options import Options
 
 
 class Size(NamedTuple):
     model: str
+    backbone: str
     pixels: int
     batch: int
     images: int
     embeddings: int
 
 
-FULL, SMALL = Size("resnet50", 224, 256, 25_600, 1_700_000), Size("test_resnet", 32, 16, 64, 3_000)
+FULL, SMALL = (
+    Size("resnet50", "vit_base_patch16_siglip_224", 224, 256, 25_600, 1_700_000),
+    Size("test_resnet", "test_vit3", 32, 16, 64, 3_000),
+)
 CLASSES, WORKERS = 10, 16
 
 
@@ -105,6 +114,41 @@ def all_neighbours(folder, size, world):
     return time.perf_counter() - began
 
 
+def default_job(folder, size, world):
+    """The default recipe on the default backbone's architecture, with random weights and no names."""
+    precision = hardware.choose_precision(world.device)
+    network = factory.create(size.backbone, 0, size.pixels, precision, pretrained=False)
+    write_tensors(weights := folder / "backbone.safetensors", network.body.state_dict())
+    frozen, batch = for_inference(network).to(world.device), inference_batch(world.device, size.pixels)
+    images = torch.randint(256, (batch, size.pixels, size.pixels, 3), dtype=torch.uint8, device=world.device)
+    with torch.inference_mode():
+        for count in (2, max(size.images // batch // 4, 1)):  # A warm-up, then the timed batches.
+            began = time.perf_counter()
+            for _ in range(count):
+                features = frozen(images.permute(0, 3, 1, 2))
+            features.cpu()
+    yield "images a second, backbone, synthetic", count * batch / (time.perf_counter() - began)
+    mask(folder / "set", folder / "partial", "paper", keep=0.1)
+    values = {
+        "data.train": folder / "partial",
+        "run.dir": folder / "default",
+        "exposure.cache_dir": folder / "cache",
+        "exposure.backbone": size.backbone,
+        "model.name": size.backbone,
+        "model.frozen": 0.93,
+        "train.epochs": 1,
+        **dict.fromkeys(["model.weights", "exposure.weights"], weights),
+        **dict.fromkeys(["data.image_size", "exposure.image_size"], size.pixels),
+    }
+    words = [f"{key}={value}" for key, value in values.items()]
+    config = configure(values | {"exposure.cache_dir": folder / "plain"})
+    began = time.perf_counter()
+    extraction.embed(Dataset.open(folder / "set"), config, world)
+    yield "images a second, backbone, from shards to the cache", size.images / (time.perf_counter() - began)
+    measure("-m", "launcher", "train", "--ranks=1", *words)
+    yield "seconds by stage of the default job", json.loads((folder / "default/timings.json").read_text())
+
+
 def run(folder, size, world):
     """Each result's name and value."""
     yield "device", torch.cuda.get_device_name() if world.device.type == "cuda" else "cpu"
@@ -118,14 +162,17 @@ def run(folder, size, world):
         "data.image_size": size.pixels,
         "model.name": size.model,
         "model.pretrained": False,
-        "train.epochs": 3,
+        "train.epochs": 2,
         "train.batch_size": size.batch,
         "train.micro_batch_size": size.batch,
     }
+    yield from default_job(folder, size, world)
     for mode in ("eager", "compiled") if size is FULL else ("eager",):
         values["engine.compile"] = mode == "compiled"
         yield f"images a second, {mode}, synthetic", synthetic(values, size, world)
         for place in ("host", "device"):
+            if place == "device" and (mode == "compiled" or not importlib.util.find_spec("torchcodec")):
+                continue
             rate = from_shards(values | {"data.decode": place}, size)
             yield f"images a second, {mode}, from shards, decoded on the {place}", rate
 

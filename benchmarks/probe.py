@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from dist_train import losses
-from dist_train.evaluation import metrics
-from dist_train.exposure.stage import ExposureStage, open_exposure
+from dist_train.exposure.stage import ExposureStage, open_stage
 from dist_train.runtime.stopwatch import Stopwatch
 from dist_train.runtime.world import World
 from dist_train.training import optimiser
@@ -18,8 +17,8 @@ from sharding.order import Order
 RATE = 2e-3
 
 
-def probe(config) -> float:
-    """Validation mAP, with the config's epochs, batch size and schedule."""
+def probe(config) -> torch.Tensor:
+    """Logits for the validation set, with the config's epochs, batch size and schedule."""
     train, val = Dataset.open(config.data.train), Dataset.open(config.data.val)
     assert train.classes == val.classes
     config, world, stopwatch = resolve(config, len(train)), World(), Stopwatch("probe")
@@ -39,7 +38,10 @@ def probe(config) -> float:
     rounds = order.rounds(range(steps), range(order.batch_size))
     batches = [ids[real] for part in rounds for ids, real in zip(part.ids, part.real, strict=True)]
     schedule = config.train.model_copy(update={"learning_rate": RATE})
-    with open_exposure(train, config, world, stopwatch) as exposure:
+    with open_stage(train, config, world, stopwatch) as stage:
+        exposure = stage.for_loss()
+        if exposure.prevalences is not None:
+            bias.data = torch.tensor(exposure.prevalences).float().logit()
         exposure.prefetch(np.arange(len(train)))
         for step, ids in enumerate(batches):
             evidence = exposure.evidence(ids)
@@ -50,8 +52,4 @@ def probe(config) -> float:
             adam.step()
             adam.zero_grad()
 
-    scores, known = (val_features @ weights).detach().numpy(), val.labels.dense(np.arange(len(val)))
-    precisions = metrics.class_precisions(
-        known.nonzero()[1], scores[known != 0], known[known != 0] > 0, len(bias)
-    )
-    return 100 * float(np.nanmean(precisions))
+    return (val_features @ weights + bias).detach()

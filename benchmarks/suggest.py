@@ -6,8 +6,6 @@ RUN was trained on PARTIAL. Each way to spend the checks trains once more, with 
 """
 
 import argparse
-import contextlib
-import io
 from pathlib import Path
 
 import numpy as np
@@ -52,8 +50,7 @@ class Experiment:
             relabel(self.options.data, folder / "labels.csv", folder / "data")
         places = {"data.train": folder / "data", "data.val": self.options.val, "run.dir": folder / "run"}
         words = [f"{key}={value}" for key, value in places.items()]
-        with contextlib.redirect_stdout(io.StringIO()):
-            jobs.train(parse([str(self.trained.run.config), *words, "train.validate_every_epochs=0"]))
+        jobs.train(parse([str(self.trained.run.config), *words, "train.validate_every_epochs=0"]))
         return load_run(folder / "run")
 
     def spend(self, name, rows):

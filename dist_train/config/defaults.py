@@ -22,6 +22,8 @@ POOLING_ONLY = {
     "data.min_crop_area": 1.0,
     "data.flip": False,
     "train.pairing": 0.5,
+    "train.epochs": 6,
+    "train.validate_every_epochs": 2,
     "train.warmup": 0.05,
     "train.learning_rate": 3e-4,
     "train.head_learning_rate": 3e-4,
@@ -60,7 +62,7 @@ def for_training(config: Config, images: int, ranks: int, model: ModelTraits) ->
         frozen = model.trunk_share if model.trunk_share and images <= SMALL_SET else frozen
         frozen = frozen if config.model.frozen is None else config.model.frozen
         if model.trunk_share and frozen >= model.trunk_share:
-            return _pooling_only(images, ranks) | {"model.frozen": frozen}
+            return POOLING_ONLY | {"model.frozen": frozen, "train.batch_size": max(32, 2 * ranks)}
         # The more stages learn, the more there is to forget.
         _, shares, rates = zip(*reversed(BY_SIZE), strict=True)
         rate = min(rate, float(np.interp(frozen, shares, rates)))
@@ -75,15 +77,4 @@ def for_training(config: Config, images: int, ranks: int, model: ModelTraits) ->
         "train.learning_rate": round(scale * rate, 9),
         "train.head_learning_rate": round(scale * head_rate, 9),
         "model.frozen": frozen,
-    }
-
-
-def _pooling_only(images: int, ranks: int) -> dict[str, Any]:
-    """A small set gets more epochs, for about 900 steps."""
-    batch_size = max(32, 2 * ranks)
-    epochs = min(max(round(900 * batch_size / images), 6), 20)
-    return POOLING_ONLY | {
-        "train.batch_size": batch_size,
-        "train.epochs": epochs,
-        "train.validate_every_epochs": math.ceil(epochs / 3),
     }

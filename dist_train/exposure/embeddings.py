@@ -48,18 +48,6 @@ class Embeddings:
         files = [self.folder / name for name in (regions.CODES, regions.MEANS, regions.STEPS)]
         return {file.name: cache.load(file) for file in files if file.exists()}
 
-    @property
-    def num_views(self) -> int:
-        return 1 + (self.stored_regions[regions.CODES].shape[1] if self.stored_regions else 0)
-
-    def views(self, ids: np.ndarray) -> torch.Tensor:
-        """[B, V, D] float32, of unit length: the whole image, then any regions."""
-        if not self.stored_regions:
-            return self.vectors(ids)[:, None]
-        whole = torch.nn.functional.normalize(hardware.to_device(self.stored[ids], self.device).float())
-        parts = regions.unpack({name: rows[ids] for name, rows in self.stored_regions.items()}, self.device)
-        return torch.cat([whole[:, None], parts], 1)
-
     def unit(self, stored: np.ndarray) -> torch.Tensor:
         """Stored rows, centred if `centre` is set and scaled to unit length."""
         features = hardware.to_device(stored, self.device).float()

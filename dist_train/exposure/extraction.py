@@ -49,11 +49,7 @@ def embed(dataset: Dataset, config: Config, world: World) -> Path:
     inputs = _inputs(dataset, backbone, backbone.body.state_dict(), size)
     folder = cache.folder(root, "embeddings", world, backbone=exposure.backbone, **inputs)
     loader = make_loader(dataset, size, world, data.workers, data.decode)
-    if pooling.has_attention_pool(backbone.body):
-        trunk = _inputs(dataset, backbone, backbone.trunk(), size)
-        tokens = cache.path_for(folder.parent, "tokens", **trunk)
-        if world.run_on_main(lambda: store.is_complete(tokens)):
-            loader = TokenLoader(dataset, size, world.device, folder=tokens)
+    loader = cached_tokens(dataset, backbone, size, root, world) or loader
     verb = "Pooling the regions of" if isinstance(loader, TokenLoader) else "Embedding"
     _extract(folder, backbone, _embeddings, loader, world, verb, exposure.backbone)
     if not world.run_on_main((folder / MEAN).exists):
@@ -71,6 +67,22 @@ def cache_tokens(dataset: Dataset, network: Network, config: Config, world: Worl
     loader = make_loader(dataset, data.image_size, world, data.workers, data.decode)
     _extract(folder, network, _tokens, loader, world, "Embedding", config.model.name)
     return TokenLoader(dataset, data.image_size, world.device, folder=folder)
+
+
+def cached_tokens(
+    dataset: Dataset, network: Network, image_size: int, root: Path, world: World
+) -> TokenLoader | None:
+    """A loader of the tokens, if the cache has them already. All ranks call it."""
+
+    def find() -> Path | None:
+        if not pooling.has_attention_pool(network.body):
+            return None
+        folder = cache.path_for(root, "tokens", **_inputs(dataset, network, network.trunk(), image_size))
+        return folder if store.is_complete(folder) else None
+
+    folder = world.run_on_main(find)
+    visible = folder and all(world.gather(lambda: folder.exists()))
+    return TokenLoader(dataset, image_size, world.device, folder=folder) if folder and visible else None
 
 
 def _tokens(network: Network, images: Tensor) -> dict[str, Tensor]:

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_train.exposure import blocks, teacher
+from dist_train.exposure import teacher, views
 from dist_train.exposure.calibration import estimate, histogram, likelihood, mixed_model
 from dist_train.exposure.calibration.estimate import Calibration
 from dist_train.exposure.embeddings import Embeddings
 from dist_train.exposure.teacher import Teacher
+from dist_train.exposure.views import Views
 from dist_train.runtime import hardware
 from dist_train.runtime.world import World
 from sharding.labels import LabelTable
@@ -22,30 +23,35 @@ START_IMAGES = 4096
 
 def constants() -> dict[str, object]:
     """Of the teacher and the calibration, for cache keys and for the run's record."""
-    modules = blocks, histogram, likelihood, mixed_model, estimate
+    modules = views, histogram, likelihood, mixed_model, estimate
     found = {name: value for module in modules for name, value in vars(module).items() if name.isupper()}
     numbers = {name.lower(): value for name, value in found.items() if isinstance(value, float | tuple)}
-    return teacher.CONSTANTS._asdict() | numbers | {"sample_images": blocks.SAMPLE_IMAGES}
+    counts = {"sample_images": views.SAMPLE_IMAGES, "bins": histogram.BINS, "steps": mixed_model.STEPS}
+    return teacher.CONSTANTS._asdict() | numbers | counts
 
 
-def fit_teacher(embeddings: Embeddings, labels: LabelTable, names: Tensor | None, world: World) -> Teacher:
+def fitted_on(labels: LabelTable) -> np.ndarray:
+    """The ids of all images that `fit_teacher` and `calibrate` look at."""
+    labelled = np.union1d(views.having(labels.positives), views.having(labels.negatives))
+    return np.union1d(views.sample(len(labels)), labelled)
+
+
+def fit_teacher(seen: Views, labels: LabelTable, names: Tensor | None, world: World) -> Teacher:
     """All ranks call it."""
-    sample, labelled = (
-        partial(blocks.of_rank, ids, embeddings, labels, world)
-        for ids in (blocks.sample(len(labels)), blocks.labelled(labels))
+    sample = partial(seen.blocks, views.sample(len(labels)), labels.positives, world)
+    labelled, refuted = (
+        partial(seen.blocks, views.having(rows), rows, world) for rows in (labels.positives, labels.negatives)
     )
-    shape = embeddings.num_views, embeddings.width, labels.num_classes
-    return teacher.fit(sample, labelled, shape, names, world)
+    return teacher.fit(sample, labelled, refuted, seen.shape, names, world)
 
 
-def calibrate(fitted: Teacher, embeddings: Embeddings, labels: LabelTable, world: World) -> Calibration:
+def calibrate(fitted: Teacher, seen: Views, labels: LabelTable, world: World) -> Calibration:
     """All ranks call it."""
 
     def count() -> list[Tensor]:
         counts = torch.zeros(labels.num_classes, histogram.BINS, 3, dtype=torch.int64, device=world.device)
-        sample = blocks.split(blocks.sample(len(labels)), embeddings, labels.num_classes)
-        for ids in sample[world.rank :: world.size]:
-            scores = fitted.held_out_scores(blocks.load(ids, embeddings, labels))
+        for ids in seen.split(views.sample(len(labels)))[world.rank :: world.size]:
+            scores = fitted.held_out_scores(seen.block(ids, labels.positives))
             counts += histogram.histogram(scores, hardware.to_device(labels.dense(ids), world.device))
         return [counts]
 
@@ -55,17 +61,14 @@ def calibrate(fitted: Teacher, embeddings: Embeddings, labels: LabelTable, world
     return estimate.calibrate(counts, hardware.to_device(totals, world.device))
 
 
-def probabilities(
-    ids: np.ndarray, fitted: Teacher, calibration: Calibration, embeddings: Embeddings
-) -> Tensor:
+def probabilities(ids: np.ndarray, fitted: Teacher, calibration: Calibration, seen: Views) -> Tensor:
     """[B, C] that a class is present, where its label is unknown."""
-    parts = blocks.split(ids, embeddings, len(fitted.prototypes))
-    return calibration.probabilities(torch.cat([fitted.scores(embeddings.views(part)) for part in parts]))
+    return calibration.probabilities(torch.cat([fitted.scores(seen(part)) for part in seen.split(ids)]))
 
 
 def linear_classifier(fitted: Teacher, embeddings: Embeddings, bias: Tensor) -> tuple[Tensor, Tensor]:
     """A [C] bias and [C, D] weight that imitate the teacher on raw embeddings. `bias` is logit prevalence."""
-    ids = blocks.sample(len(embeddings))
+    ids = views.sample(len(embeddings))
     features = torch.from_numpy(np.array(embeddings.stored[ids[:: -(-len(ids) // START_IMAGES)]])).float()
     directions = fitted.directions().cpu()
     deviations = (features @ directions.T).std(0, correction=0)[:, None]

@@ -23,6 +23,7 @@ from dist_train.exposure.neighbours.lookups import Lookups, open_lookups
 from dist_train.exposure.prototypes import class_sums, prototypes_from
 from dist_train.exposure.teacher import Teacher
 from dist_train.exposure.temperatures import Temperatures
+from dist_train.exposure.views import Views
 from dist_train.losses import LOSSES, Evidence, Needs
 from dist_train.runtime.files import read_json, read_tensors, write_tensors
 from dist_train.runtime.stopwatch import Stopwatch
@@ -108,20 +109,26 @@ class ExposureStage:
         )["names"]
 
     @cached_property
+    def views(self) -> Views:
+        neighbours = None if self.embeddings.stored_regions else self.neighbours
+        if neighbours:
+            _ = self.lookups  # All ranks open them together, and not when one first asks.
+        return Views(self.embeddings, len(self.dataset.classes), neighbours)
+
+    @cached_property
     def teacher(self) -> Teacher:
         def compute() -> dict[str, Tensor]:
-            return vars(
-                soft_targets.fit_teacher(self.embeddings, self.dataset.labels, self.names, self.world)
-            )
+            if self.views.neighbours:
+                with self.stopwatch("index"):
+                    self.lookups.fill(soft_targets.fitted_on(self.dataset.labels))
+            return vars(soft_targets.fit_teacher(self.views, self.dataset.labels, self.names, self.world))
 
         return Teacher(**self._cached("teacher", self.embeddings.folder, compute, self._teacher_inputs()))
 
     @cached_property
     def calibration(self) -> Calibration:
         def compute() -> dict[str, Tensor]:
-            return vars(
-                soft_targets.calibrate(self.teacher, self.embeddings, self.dataset.labels, self.world)
-            )
+            return vars(soft_targets.calibrate(self.teacher, self.views, self.dataset.labels, self.world))
 
         folder = self.embeddings.folder
         return Calibration(**self._cached("calibration", folder, compute, self._teacher_inputs()))
@@ -139,8 +146,13 @@ class ExposureStage:
         return {"labels": self.dataset.labels_fingerprint, "centre": self.embeddings.centre}
 
     def _teacher_inputs(self) -> dict[str, Any]:
-        templates = names.TEMPLATES if self.config.exposure.names else None
-        return self._label_inputs() | {"templates": templates, "constants": soft_targets.constants()}
+        exposure = self.config.exposure
+        return self._label_inputs() | {
+            "templates": names.TEMPLATES if exposure.names else None,
+            "k": exposure.k,
+            "recall": exposure.recall,
+            "constants": soft_targets.constants(),
+        }
 
     def _cached(
         self, kind: str, parent: Path, compute: Callable[[], dict[str, Tensor]], inputs: dict[str, Any]
@@ -161,7 +173,7 @@ class ExposureStage:
 
 
 def _soft_targets(stage: ExposureStage) -> Exposure:
-    embeddings, teacher, calibration = stage.embeddings, stage.teacher, stage.calibration
+    views, teacher, calibration = stage.views, stage.teacher, stage.calibration
     known, missing = stage.dataset.labels.totals()[0], calibration.missing()
     low, high = math.floor(missing.low), math.ceil(missing.high)
     estimates: dict[str, Any] = {
@@ -181,7 +193,8 @@ def _soft_targets(stage: ExposureStage) -> Exposure:
         estimates["names_trusted"] = trusted = int((teacher.trust >= TRUSTED).sum())
         log.info(f"{trusted:,} of the {len(teacher.trust):,} class names are trusted")
     return Exposure(
-        lambda ids: Evidence(soft_targets=soft_targets.probabilities(ids, teacher, calibration, embeddings)),
+        lambda ids: Evidence(soft_targets=soft_targets.probabilities(ids, teacher, calibration, views)),
+        lookups=stage.lookups if views.neighbours else None,
         estimates=estimates | {"constants": soft_targets.constants()},
         prevalences=calibration.prevalences.double().clamp(1e-7, 1 - 1e-7).cpu().numpy(),
     )

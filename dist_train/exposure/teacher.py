@@ -27,6 +27,8 @@ class Constants(NamedTuple):
     """Added to the covariance's diagonal, in mean variances."""
     rounds: int = 2
     """The first averages all regions of the positives. Later ones attend to those that show the class."""
+    negatives_prior: float = 20.0
+    """With so many verified negatives, a class is contrasted half with them and half with all images."""
     name_weight: float = 2.5
     """Of a fully trusted name, beside 1 for the labels."""
     max_trust: float = 1.2
@@ -37,19 +39,19 @@ class Constants(NamedTuple):
 
 
 CONSTANTS = Constants()
-POSITIVES_AT_ONCE = 256
+ENTRIES_AT_ONCE = 256
 
 
 class Block(NamedTuple):
-    """Some images, and their known positives as [P] positions among them and [P] classes."""
+    """Some images, and their positives (or negatives) as [P] positions among them and [P] classes."""
 
     views: Tensor
     """[B, V, D]"""
     rows: Tensor
     labels: Tensor
 
-    def positives(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return zip(self.rows.split(POSITIVES_AT_ONCE), self.labels.split(POSITIVES_AT_ONCE), strict=True)
+    def entries(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return zip(self.rows.split(ENTRIES_AT_ONCE), self.labels.split(ENTRIES_AT_ONCE), strict=True)
 
 
 Blocks = Callable[[], Iterator[Block]]
@@ -66,6 +68,8 @@ class Teacher:
     """[D, D] of the covariance with its ridge."""
     names: Tensor
     """[C, D], or [0, D] without names. Scaled, like `prototypes`, to scores of variance 1."""
+    references: Tensor
+    """[C, D] what the positives are contrasted with, whitened: 0 for all images, or the negatives' mean."""
     prototypes: Tensor
     """[C, D] the last round's `sums`."""
     sums: Tensor
@@ -107,7 +111,7 @@ class Teacher:
     def _both_held_out(self, block: Block) -> Tensor:
         centred = block.views - self.centre
         both = self._both(centred)
-        for rows, labels in block.positives():
+        for rows, labels in block.entries():
             views = centred[rows]
             own = self._contributions(views, labels, len(self.sums) - 1)
             without = self._scaled(self.sums[-1, labels] - own)
@@ -120,12 +124,13 @@ class Teacher:
         Its regions are weighed by the class's other positives, so that it cannot vouch for itself.
         """
         regions = _regions(centred)
-        own = regions.mean(1) @ self.inverse
+        own = regions.mean(1) @ self.inverse - self.references[labels]
         for sums, weights in zip(self.sums[:rounds], self.weights[:rounds], strict=True):
             name, label = weights[labels].split(1, 1)
             query = label * self._scaled(sums[labels] - own)
             query = self._scaled(query + name * self.names[labels] if len(self.names) else query)
             own = ((query[:, None] @ regions.mT).softmax(2) @ regions)[:, 0] @ self.inverse
+            own -= self.references[labels]
         return own
 
     def _scaled(self, weights: Tensor) -> Tensor:
@@ -135,14 +140,19 @@ class Teacher:
 
 
 def fit(
-    sample: Blocks, labelled: Blocks, shape: tuple[int, int, int], names: Tensor | None, world: World
+    sample: Blocks,
+    labelled: Blocks,
+    refuted: Blocks,
+    shape: tuple[int, int, int],
+    names: Tensor | None,
+    world: World,
 ) -> Teacher:
-    """From a random `sample` of the images, and all the `labelled` ones. `shape` is V, D and C.
+    """From a random `sample` of the images, and all with a positive (`labelled`) or negative (`refuted`).
 
-    Every pass only adds up sums, which the ranks exchange. All ranks call it.
+    `shape` is V, D and C. Every pass only adds up sums, which the ranks exchange. All call it.
     """
     views, width, classes = shape
-    teacher = _whitening(sample, views, width, classes, world)
+    teacher = _with_references(_whitening(sample, views, width, classes, world), refuted, world)
     if names is not None:
         teacher = replace(teacher, names=teacher._scaled(names))
     for _ in range(CONSTANTS.rounds if views > 1 else 1):
@@ -180,8 +190,34 @@ def _whitening(sample: Blocks, views: int, width: int, classes: int, world: Worl
     ridge = CONSTANTS.ridge * covariance.trace().clamp(min=0) / width + 1e-8
     inverse = torch.linalg.inv(covariance + ridge * torch.eye(width, device=world.device))
     centre = torch.stack([whole, *[region] * (views - 1)])
-    empty = _zeros(world, (0, width), (classes, width), (0, classes, width), (0, classes, 2), (0,), (0,))
+    table = classes, width
+    empty = _zeros(world, (0, width), table, table, (0, *table), (0, classes, 2), (0,), (0,))
     return Teacher(*(tensor.float() for tensor in (centre, covariance, inverse, *empty)))
+
+
+def _with_references(teacher: Teacher, refuted: Blocks, world: World) -> Teacher:
+    """A class may have been checked on one kind of image only, and must not come to mean that kind.
+
+    So its positives are contrasted with its negatives, as far as those differ from all images (James-Stein).
+    """
+    classes, width = teacher.references.shape
+
+    def add_up() -> list[Tensor]:
+        counts, sums, squares = _zeros(world, (classes,), (classes, width), (classes,))
+        for block in refuted():
+            means = _regions(block.views - teacher.centre).mean(1)
+            lengths = (means @ teacher.inverse * means).sum(1)
+            for rows, labels in block.entries():
+                counts += labels.bincount(minlength=classes)
+                sums.index_add_(0, labels, means[rows].double())
+                squares.index_add_(0, labels, lengths[rows].double())
+        return [counts, sums, squares]
+
+    counts, sums, squares = world.add_up(add_up)
+    whitened = sums @ teacher.inverse.double()
+    shrinkage = (1 - squares / ((whitened * sums).sum(1) + 1e-12)).clamp(min=0)
+    references = whitened * (shrinkage / (counts + CONSTANTS.negatives_prior))[:, None]
+    return replace(teacher, references=references.float())
 
 
 def _with_prototypes(teacher: Teacher, labelled: Blocks, world: World) -> Teacher:
@@ -189,7 +225,7 @@ def _with_prototypes(teacher: Teacher, labelled: Blocks, world: World) -> Teache
         (sums,) = _zeros(world, teacher.prototypes.shape)
         for block in labelled():
             centred = block.views - teacher.centre
-            for rows, labels in block.positives():
+            for rows, labels in block.entries():
                 own = teacher._contributions(centred[rows], labels, len(teacher.sums))
                 sums.index_add_(0, labels, own.double())
         return [sums]

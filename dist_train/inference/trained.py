@@ -14,6 +14,7 @@ from dist_train.config.parsing import configure
 from dist_train.config.schema import Config
 from dist_train.evaluation.evaluator import Evaluator, check_finite
 from dist_train.evaluation.scorecard import Scorecard
+from dist_train.exposure import extraction
 from dist_train.models import factory
 from dist_train.models.folding import for_inference
 from dist_train.runs.folder import Run
@@ -26,6 +27,7 @@ from dist_train.training.initialisation import stored_network
 from sharding import images
 from sharding.dataset import Dataset
 from sharding.errors import UserError
+from sharding.machine import cache_root
 from sharding.stream import Loader
 
 CHANGEABLE = (
@@ -111,8 +113,10 @@ class TrainedModel:
         return Dataset.open(data, self.config.data.cache_dir, self.config.data.cache_gb)
 
     def loader(self, dataset: Dataset) -> Loader:
-        data = self.config.data
-        return make_loader(dataset, self.image_size, self.world, data.workers, data.decode)
+        """For `logits`. Where training has cached the trunk's tokens of these images, it gives those."""
+        data, root = self.config.data, cache_root(self.config.exposure.cache_dir)
+        tokens = extraction.cached_tokens(dataset, self.network, self.image_size, root, self.world)
+        return tokens or make_loader(dataset, self.image_size, self.world, data.workers, data.decode)
 
 
 def load_run(folder: str | Path, settings: Mapping[str, Any] | None = None) -> TrainedModel:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from dist_train.evaluation.evaluator import model_columns
-from dist_train.exposure import blocks
 from dist_train.exposure.stage import ExposureStage, open_stage
 from dist_train.inference.trained import TrainedModel
 from dist_train.runtime import hardware
@@ -66,13 +65,17 @@ def score_batches(
     columns = hardware.to_device(model_columns(dataset, trained.classes), device)
     known = dataset.labels.totals()[0]
     known_share = known / (known + stage.calibration.missing().estimate + 1) if stage else 0
-    teacher = stage.teacher if stage else None
+    teacher, views = (stage.teacher, stage.views) if stage else (None, None)
+    lookups = stage.lookups if stage and views and views.neighbours else None
+    loader = replace(trained.loader(dataset), lookahead=lookups.lookahead if lookups else 0)
 
     def each() -> Iterator[BatchScores]:
-        for batch in trained.loader(dataset).scan(batches):
+        for batch in loader.scan(batches):
+            if lookups:
+                lookups.prefetch(batch.upcoming)
             evidence = None
-            if stage and teacher:
-                scores = teacher.held_out_scores(blocks.load(batch.ids, stage.embeddings, dataset.labels))
+            if stage and teacher and views:
+                scores = teacher.held_out_scores(views.block(batch.ids, dataset.labels.positives))
                 evidence = stage.calibration.probabilities(scores).logit(1e-7)
             labels = hardware.to_device(dataset.labels.dense(batch.ids), device)
             logits = trained.logits(batch.images)[:, columns]

@@ -91,6 +91,8 @@ def suggest(
     batches = rank_batches(len(dataset), world)
     use_evidence = not model_only and can_teach(dataset, trained.config.exposure)
     with stage_for(trained, dataset) if use_evidence else nullcontext() as stage:
+        if stage:
+            _ = stage.lookups  # The reasons need them, and all ranks must open them together.
         scored = score_batches(trained, dataset, stage, batches)
 
         def rank_own() -> dict[int, np.ndarray]:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dist_train.exposure.calibration.histogram import bin_of
 from dist_train.exposure.calibration.likelihood import TAGGING, Likelihood
 from dist_train.exposure.calibration.mixed_model import fit
 
@@ -28,7 +27,7 @@ class Missing(NamedTuple):
 
     @property
     def undetermined(self) -> bool:
-        """The labels cannot tell."""
+        """Whether the labels cannot tell the number to within a factor of `TOLERANCE`."""
         return self.high > TOLERANCE**2 * self.low + 1
 
 
@@ -38,27 +37,21 @@ class Calibration:
     """[3, C] of 1, t and asinh t in logit q."""
     prevalences: Tensor
     """[C] the share of images in which a class is present, known or not."""
-    discounts: Tensor
-    """[C, BINS] below 1 where a positive is likelier to be known than is usual for its class."""
     counts: Tensor
     """[C] the expected number of missing positives."""
     unknowns: Tensor
-    """[C]"""
+    """[C] the number of unknown labels."""
     variances: Tensor
     """[C] of `counts`: the part that is each class's own."""
     loadings: Tensor
     """[C, F] of `counts` on independent errors that all classes share."""
     rivals: Tensor
-    """[2, C] `counts` at the least if positives go missing at random, and if the shape of the scores is right."""
+    """[2, C] rival `counts`: the least if positives go missing at random, and what the scores' shape says."""
 
     def probabilities(self, scores: Tensor) -> Tensor:
         """[B, C] the probability that a class is present, given that it is unknown."""
         intercept, slope, bend = self.coefficients
         return intercept.addcmul(slope, scores).addcmul_(bend, scores.asinh()).sigmoid_()
-
-    def weights(self, scores: Tensor) -> Tensor:
-        """[B, C] clipped inverse propensities, for learning scores from known labels without learning who chose them."""
-        return self.discounts.T.gather(0, bin_of(scores))
 
     def missing(self, classes: slice | list[int] = slice(None)) -> Missing:
         """The delta method on the log of the count, stretched to hold the rivals."""
@@ -69,20 +62,21 @@ class Calibration:
         return Missing(count, min(count / factor, low), min(max(count * factor, high), most))
 
 
-def calibrate(counts: Tensor, totals: Tensor | None = None) -> Calibration:
-    """Fit a `histogram` of a random sample of images. `totals` [C, 3] count the three states in all images."""
-    counts, totals = counts.double(), (counts.sum(1) if totals is None else totals).double()
+def calibrate(counts: Tensor, totals: Tensor) -> Calibration:
+    """Fit the `histogram` of a random sample. [C, 3] `totals` count the three states in all images."""
+    counts, totals = counts.double(), totals.double()
     model, rival = Likelihood(counts, totals, at_random=False), Likelihood(counts, totals, at_random=True)
     (regimes, variances, common), rival_regimes = fit(model), fit(rival).regimes
 
     def mean(values: Tensor) -> Tensor:
+        """Over the two regimes."""
         return torch.einsum("rc,rc...->c...", regimes, values)
 
     coefficients = mean(model.weights[..., :TAGGING])
     missing = (model.unknowns * (coefficients @ model.basis[:, :TAGGING].T).sigmoid()).sum(1)
     coefficients[:, 2] -= coefficients[:, 1]
     present = totals[:, 0] + missing
-    # As Altonji et al. argue, selection on the score is a guide to selection on what the score does not show.
+    # Selection on the score is taken as a guide to selection on what the score does not show.
     hidden = missing * (mean(model.selection()) / 2).tanh()
     least = (rival_regimes * rival.missing).sum(0) * math.exp(-2 * MODEL_ERROR)
     refuted = mean(model.fit).sum() - (rival_regimes * rival.fit).sum() > REFUTED * counts[..., :2].sum()
@@ -90,11 +84,9 @@ def calibrate(counts: Tensor, totals: Tensor | None = None) -> Calibration:
     found = (counts[..., 0] + 1e-9) / (counts[..., 0] + 1e-9).sum(1, keepdim=True)
     blind = (found * mean((model.curves[2] - model.finding).exp())).sum(1) * (totals[:, 1] > 0)
     shape = (model.share.sigmoid() * model.images - totals[:, 0]).clamp(min=0).lerp(missing, blind)
-    usual = (totals[:, :1] + 0.5) / (present[:, None] + 0.5)
     return Calibration(
         coefficients=coefficients.T.float(),
         prevalences=(present / model.images).float(),
-        discounts=(usual / mean(model.finding.sigmoid())).clamp(max=1).float(),
         counts=missing,
         unknowns=totals[:, 2],
         variances=mean(variances + (model.missing - missing) ** 2),

@@ -7,6 +7,10 @@ BINS, LOWEST, HIGHEST = 40, -2.5, 4.5
 """Bins are even in asinh(score), so they reach from -6 to 45 deviations."""
 
 
+def bin_centres() -> Tensor:
+    return (LOWEST + (torch.arange(BINS, dtype=torch.float64) + 0.5) * (HIGHEST - LOWEST) / BINS).sinh()
+
+
 def bin_of(scores: Tensor) -> Tensor:
     return ((scores.asinh() - LOWEST) * (BINS / (HIGHEST - LOWEST))).long().clamp_(0, BINS - 1)
 
@@ -17,9 +21,9 @@ def histogram(scores: Tensor, labels: Tensor) -> Tensor:
     `scores` [B, C] have mean 0 and deviation 1 in each class, and none has seen its own entry's label.
     """
     classes = scores.shape[1]
-    cells = (
+    places = (
         (bin_of(scores) + BINS * torch.arange(classes, device=scores.device)) * 3
         + (labels < 0)
         + 2 * (labels == 0)
     )
-    return cells.flatten().bincount(minlength=classes * BINS * 3).view(classes, BINS, 3)
+    return places.flatten().bincount(minlength=classes * BINS * 3).view(classes, BINS, 3)

@@ -4,18 +4,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, one_hot, softplus
 
-from dist_train.exposure.calibration.histogram import BINS, HIGHEST, LOWEST
+from dist_train.exposure.calibration.histogram import bin_centres
 from dist_train.exposure.calibration.mixture import fit_mixture
 
 DOUBT = 0.1
-"""Checking by score is expected to meet this share of "no" even at the top. Without it, checking could stand
-in for tagging in a set that has no negatives, by making the top entries certain."""
-MOST_DOUBTS = 10.0
-"""The cap on those for a class. Without it, hundreds of true "yes" answers would look like complete tagging."""
-NEVER = -30.0
+"""The share of "no" that checking by score is expected to meet even at the top.
 
-# A row for each parameter: the curve it adds to (logit q, or the log odds of tagging, of checking at random and
-# of checking by score), the mean and deviation of its average over classes, and a first guess of its spread.
+Without it, checking could stand in for tagging in a set without negatives, by making the top entries certain.
+"""
+MOST_DOUBTS = 10.0
+"""The most such answers in a class. Otherwise hundreds of "yes" would look like complete tagging."""
+NEVER = -30.0
+"""Log odds."""
+
+# A row for each parameter: the curve that it adds to, the prior mean and deviation of its average over the
+# classes, and a first guess of its spread among them. The curves are 0: logit q, and the log odds of
+# 1: tagging, 2: checking at random and 3: checking by score.
 PRIORS = (
     (0, -4.0, 10.0, 1.0),  # q: intercept
     (0, 1.0, 1.0, 0.3),  # q: slope in the tails, before a softplus; its mean is taken from the mixtures
@@ -33,33 +37,36 @@ INTERCEPT, SLOPES, TAGGING, CHECKING, BY_SCORE, EXCESS, PREVALENCE = 0, slice(1,
 
 
 class Likelihood:
-    """Of parameters [2, C, P]: each class as labelled like the others, and as only ever checked, never tagged.
+    """The log-likelihood of a [C, BINS, 3] histogram, for [2, C, P] parameters.
 
-    With `at_random`, it is Elkan and Noto's model: nothing prefers high scores, and their shape is not heeded.
+    Each class is fitted under two *regimes*: labelled like the others, and only ever checked, never tagged.
+    With `at_random` it is the model of Elkan and Noto (2008), in which nothing prefers high scores.
     """
 
     def __init__(self, counts: Tensor, totals: Tensor, at_random: bool) -> None:
         self.at_random = at_random
         self.counts, self.totals, self.images = counts, totals, totals.sum(1)
         self.doubt = (MOST_DOUBTS / counts[..., 0].sum(1, keepdim=True)).clamp(max=DOUBT).log()
-        self.outside = totals - counts.sum(1)
+        self.outside = totals - counts.sum(1)  # Labels outside the sample count as one more bin.
         self.unknowns = counts[..., 2] * (totals[:, 2] / counts[..., 2].sum(1).clamp(min=1))[:, None]
         self.density = counts.sum(2, keepdim=True) / counts.sum((1, 2), keepdim=True)
-        t = (LOWEST + (torch.arange(BINS).to(counts) + 0.5) * (HIGHEST - LOWEST) / BINS).sinh()
+        t = bin_centres().to(counts)
         one, soft = torch.ones_like(t), 2 * (t / 2).asinh()
         liking = 0 * soft if at_random else soft
+        # [BINS, P]: what each parameter multiplies.
         self.basis = torch.stack(
             [one, t - t.asinh(), t.asinh(), one, liking, one, one, soft, -(soft**2) / 2, 0 * one, 0 * one], 1
         )
         self.curve = torch.tensor([row[0] for row in PRIORS], device=t.device)
         self.design = self.basis[..., None] * one_hot(self.curve)
         share, self.slope, variance = fit_mixture(counts, t)
-        # A sample cannot show the bump of a class that it hardly holds. Such a class starts from the others' share.
+        # A class with few positives in the sample shows no second mode, and takes the others' known share.
         sampled = totals[:, 0] * counts.sum((1, 2)) / self.images
         self.seen = seen = (sampled.square() / (sampled.square() + 4)).where(totals[:, 0] > 0, 1)
         trust = seen / variance
         known = ((trust * totals[:, 0]).sum() + 1e-9) / (trust * share.sigmoid() * self.images).sum()
         self.share = ((totals[:, 0] / known / self.images).logit(1e-9).minimum(share)).lerp(share, seen)
+        # Two soft constraints on the logit prevalence: the mixture's share, and its own prior.
         self.anchors = torch.stack([self.share, 0 * self.share], 1)
         self.precisions = torch.stack([trust * (not at_random), torch.full_like(variance, 10)], 1)
 
@@ -74,7 +81,7 @@ class Likelihood:
         self.curves[1, 1] = NEVER
         if self.at_random:
             self.curves[3] = NEVER
-        logit, tagging, at_random, by_score = self.curves
+        logit, _, at_random, by_score = self.curves
         self.q, self.finding = logit.sigmoid(), self.curves[1:].logsumexp(0)
         present, absent = logsigmoid(logit), logsigmoid(-logit)
         self.refusals = absent + at_random, absent + by_score, present + by_score + self.doubt
@@ -90,7 +97,7 @@ class Likelihood:
         return self.fit - (self.precisions * self.residuals**2).sum(2) / 2
 
     def derivatives(self) -> tuple[Tensor, Tensor, Tensor]:
-        """At the last call's parameters: the gradient, Fisher's information, and the gradient of `missing`."""
+        """The gradient, Fisher information and gradient of `missing`, at the last call's parameters."""
         positive = torch.cat([1 - self.q[None], self.curves[1:].softmax(0)])
         at_random, by_score, doubted = torch.stack(self.refusals).softmax(0)
         negative = torch.stack([doubted - self.q, 0 * doubted, at_random, by_score + doubted])
@@ -131,7 +138,7 @@ class Likelihood:
         return theta
 
     def selection(self) -> Tensor:
-        """[2, C] the deviation, among present entries, of the log odds of being known: 0 if chosen at random."""
+        """[2, C] how much the log odds of being known vary among the positives: 0 if chosen at random."""
         present = self.counts[..., 0] + self.counts[..., 2] * self.q + 1e-30
         present = present / present.sum(2, keepdim=True)
         return (present * (self.finding - (present * self.finding).sum(2, keepdim=True)) ** 2).sum(2).sqrt()

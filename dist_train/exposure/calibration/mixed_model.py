@@ -14,7 +14,7 @@ FREEDOM = 4.0
 
 class Posterior(NamedTuple):
     regimes: Tensor
-    """[2, C] the probability of each."""
+    """[2, C] the probability of each of `Likelihood`'s regimes."""
     variances: Tensor
     """[2, C] of the missing count, given the means over classes."""
     loadings: Tensor
@@ -47,7 +47,7 @@ def fit(likelihood: Likelihood) -> Posterior:
         pull = (FREEDOM + 1) / (FREEDOM * spread.where(shared, deviations) ** 2 + offset**2)
         root = torch.linalg.cholesky(information + pull.diag_embed())
         covariance = torch.cholesky_inverse(root)
-        if step >= 5:  # Both regimes must have found their feet.
+        if step >= 5:  # Before that, neither regime is near its mode.
             evidence = value - root.diagonal(0, 2, 3).log().sum(2)
             evidence[1] += likelihood.seen.log()
             regime = (evidence + (regime.sum(1, keepdim=True) + 1).log()).softmax(0)
@@ -78,4 +78,5 @@ def fit(likelihood: Likelihood) -> Posterior:
 
 
 def _limit(move: Tensor, most: float) -> Tensor:
+    """Shorten a step until no parameter moves by more than `most`."""
     return move / (move.abs().amax(-1, keepdim=True) / most).clamp(min=1)

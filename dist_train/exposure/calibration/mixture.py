@@ -6,17 +6,16 @@ from torch.nn.functional import softplus
 
 
 def fit_mixture(counts: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Two Gaussians of one variance for each class's scores, by EM, without labels.
+    """Fit two Gaussians of one variance to each class's scores, by EM. `t` are the bins' centres.
 
-    Returns the upper one's logit share, the slope of its log odds, and the variance of that share as a guess of
-    the prevalence. This grows as the two overlap, and as the known positives fall outside the upper one.
+    Returns, each [C]: the upper one's logit share, the slope of its log odds, and the variance of that share
+    as a guess of the prevalence. That grows as the two overlap, and as known positives miss the upper one.
     """
     density = counts.sum(2) / counts.sum((1, 2))[:, None]
     mean = density @ t
     variance = density @ t**2 - mean**2
-    upper = (
-        4 * (t - t.new_tensor([1.5, 4])[:, None, None])
-    ).sigmoid()  # Starts for a common and a rare class.
+    starts = t.new_tensor([1.5, 4])  # For a common class and for a rare one. The better fit is kept.
+    upper = (4 * (t - starts[:, None, None])).sigmoid()
     for _ in range(50):
         share = (density * upper).sum(2).clamp(1e-6, 1 - 1e-6)
         gap = ((density * upper) @ t / share - mean) / (1 - share)

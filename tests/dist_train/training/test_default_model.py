@@ -32,6 +32,7 @@ def test_only_pooling_and_classifier_learn_and_each_image_is_read_once(job, sigl
     read, original = [], Dataset.read
     monkeypatch.setattr(Dataset, "read", lambda self, ids: read.extend(ids) or original(self, ids))
     job.train(siglip | {"engine.device": device.type, "train.epochs": 3})
+    load_run(job.folder).evaluate(job.values["data.val"])
     assert len(read) <= 203 + 101
     start = jobs.new_network(job.config(siglip), Dataset.open(job.values["data.train"]), torch.float32)
     changed = {
@@ -45,7 +46,7 @@ def test_the_shipped_model_is_plain_timm_and_needs_no_source(job, siglip, drawn,
     settings = siglip | FLOAT32 | dict.fromkeys(["model.name", "exposure.backbone"], f"local-dir:{source}")
     result = job.train(settings)
     shutil.rmtree(source)
-    trained = load_run(job.folder)
+    trained = load_run(job.folder, {"exposure.cache_dir": tmp_path / "empty"})
     assert trained.evaluate(drawn.val).summary["map"] == pytest.approx(result["map"], abs=0.1)
     assert job.train(settings) == result
     export(trained, tmp_path / "export", onnx=False)

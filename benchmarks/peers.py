@@ -1,0 +1,73 @@
+"""What a user would do instead. Each takes two exposure stages, and yields logits for the second's images."""
+
+import numpy as np
+import timm
+import torch
+from sklearn.linear_model import LogisticRegression
+from timm.task import MultiLabelClassificationTask
+from torch.nn.functional import normalize
+
+from benchmarks import stock
+from benchmarks.accuracy_cases import SMALL
+
+
+def zero_shot(train, val):
+    """Cosines between the whole image and the class names, in the product's prompts."""
+    yield _features(val) @ normalize(train.names.cpu()).T
+
+
+def scikit_learn(train, val):
+    """Logistic regression on the same embeddings, with unknowns absent, at the best of five penalties.
+
+    That one is chosen on the validation set, which favours this peer.
+    """
+    features, present = _features(train).numpy(), _labels(train) > 0
+    for inverse_penalty in (0.1, 1, 10, 100, 1000):
+        columns = [
+            LogisticRegression(C=inverse_penalty, max_iter=200)
+            .fit(features, column)
+            .decision_function(_features(val).numpy())
+            if column.any()
+            else np.zeros(len(val.dataset))
+            for column in present.T
+        ]
+        yield torch.tensor(np.stack(columns, 1))
+
+
+def timm_multi_label(train, val):
+    """timm's own multi-label task, optimiser and schedule, with unknowns absent and its asymmetric loss."""
+    torch.manual_seed(0)
+    size, epochs, batch_size = (SMALL[key] for key in ("data.image_size", "train.epochs", "train.batch_size"))
+    targets = torch.tensor(_labels(train) > 0).float()
+    model = timm.create_model(SMALL["model.name"], pretrained=True, num_classes=targets.shape[1])
+    model.to(stock.DEVICE, memory_format=torch.channels_last)
+    task = MultiLabelClassificationTask(model, criterion_kwargs={"loss_type": "asl"}, device=stock.DEVICE)
+    optimiser = timm.optim.create_optimizer_v2(model, "adamw", lr=1e-3, weight_decay=0.01)
+    steps = epochs * -(-len(targets) // batch_size)
+    schedule = timm.scheduler.CosineLRScheduler(optimiser, steps, warmup_t=steps // 10, t_in_epochs=False)
+    with torch.autocast(stock.DEVICE.type, torch.bfloat16, cache_enabled=False):
+        batches = (
+            batch
+            for _ in range(epochs)
+            for batch in stock.batches(train.dataset.location, size, batch_size, True, 0)
+        )
+        for step, (images, keys) in enumerate(batches):
+            schedule.step_update(step)
+            task(images.to(stock.DEVICE), targets[keys].to(stock.DEVICE))["loss"].backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        model.eval()
+        loader = stock.batches(val.dataset.location, size, 32, False, 0)
+        logits, keys = stock.infer(lambda images: model(images.to(stock.DEVICE)).float(), loader)
+    yield logits[keys.argsort()]
+
+
+def _features(stage):
+    return normalize(torch.tensor(stage.embeddings.stored).float())
+
+
+def _labels(stage):
+    return stage.dataset.labels.dense(np.arange(len(stage.dataset)))
+
+
+PEERS = {"zero-shot": zero_shot, "scikit-learn": scikit_learn, "timm": timm_multi_label}
