@@ -53,7 +53,13 @@ class Benchmark:
 
     def config(self, case):
         settings = {"loss.name": case.loss, "train.seed": case.seed, "run.dir": self.place("runs", case)}
-        return configure(MODELS.get(case.model, {}) | settings | {"data.train": self.labels(case.labels)})
+        val = self.labels(f"{case.labels.partition('-')[0]}-val")
+        settings |= {
+            "data.train": self.labels(case.labels),
+            "data.val": val,
+            "train.validate_every_epochs": 0,
+        }
+        return configure(MODELS.get(case.model, {}) | settings)
 
     def run(self, case):
         folder, config = self.place("runs", case), self.config(case)
@@ -68,7 +74,7 @@ class Benchmark:
         train, val, full = map(
             Dataset.open, map(self.labels, (case.labels, f"{source}-val", f"{source}-full"))
         )
-        config.data.val, world = val.location, World()
+        world = World()
         resolved, judged = resolve(config, len(train)), accuracy_labels.JUDGED.get(case.labels)
         columns = [at for at, entry in enumerate(val.classes) if not judged or entry.id in judged]
         if case.model in PEERS:

@@ -49,7 +49,8 @@ def cases() -> dict[str, list[Case]]:
         "small": [Case(model, "coco-paper10") for model in ("distilled", "resnet", "timm")]
         + [Case("resnet", "coco-paper10", "llr"), Case("resnet", "coco-full")]
         + [Case("resnet", "cifar-keep10")],
-        "targets": [Case("default", labels, loss) for loss in ("cse", "llr", "ne") for labels in TARGETS],
+        "targets": [Case("default", labels, loss) for loss in ("cse", "llr") for labels in TARGETS]
+        + [Case("default", labels, "ne") for labels in SELECTED],
         "probes": [Case("probe", labels, loss) for labels in TARGETS for loss in ("cse", *PEER_LOSSES)],
         "rounds": [
             Case(model, labels)
