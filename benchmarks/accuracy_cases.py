@@ -17,7 +17,15 @@ MASKS += ["fashion-positives20", "fashion-none", "fashion-full", "cifar-keep10"]
 SELECTED = [f"coco-{name}" for name in ("obvious", "likeliest1", "late", "person", "merged")]
 SELECTED += ["fashion-suggested1"]
 """Labels as people make them, which `accuracy_labels` makes from the samples."""
-TARGETS = ["coco-paper10", "coco-class20", "coco-single", "coco-verified", "fashion-positives20", *SELECTED]
+TARGETS = [
+    "coco-paper10",
+    "coco-class20",
+    "coco-single",
+    "coco-verified",
+    "coco-keep90",
+    "fashion-positives20",
+]
+TARGETS += SELECTED
 ROUNDS = {"coco-likeliest": "coco-paper10", "fashion-suggested": "fashion-positives20"}
 RENAMED = ["coco-paper10", "fashion-positives20"]
 PEER_LOSSES = ["ne", "fe", "pasl", "llr"]

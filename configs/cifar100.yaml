@@ -3,5 +3,3 @@ data:
   image_size: 128
 model:
   name: resnet18.a1_in1k
-exposure:
-  image_size: 128

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import timm
 import torch
@@ -6,8 +8,10 @@ from safetensors.torch import load_file, save_file
 from dist_train.exposure import extraction
 from dist_train.exposure.embeddings import EMBEDDINGS, Embeddings
 from dist_train.runtime.world import World
+from launcher.drawings import draw_set
 from sharding.dataset import Dataset
 from sharding.images import decode
+from sharding.importers.csv import shard_csv
 
 
 def embed(job, changes=None, device=None):
@@ -43,3 +47,17 @@ def test_masks_share_embeddings_and_whatever_changes_them_does_not(job, drawn, t
         save_file(weights, file)
         others.append(embed(job, {"exposure.weights": file}))
     assert len({folder, *others}) == 5
+
+
+def test_only_new_images_are_embedded(job, drawn, tmp_path, capsys):
+    images = shutil.copytree(drawn.source / "images", tmp_path / "images")
+    draw_set(tmp_path / "more", 5, 7)
+    for number, file in enumerate(sorted((tmp_path / "more/images").iterdir())):
+        file.rename(images / f"00{number}50-new.jpg")
+    shard_csv(images, drawn.source / "labels.csv", tmp_path / "grown")
+    embed(job)
+    capsys.readouterr()
+    grown = np.load(embed(job, {"data.train": tmp_path / "grown"}) / EMBEDDINGS)
+    assert "Embedding 5 images" in capsys.readouterr().out
+    afresh = embed(job, {"data.train": tmp_path / "grown", "exposure.cache_dir": tmp_path / "empty"})
+    np.testing.assert_allclose(grown, np.load(afresh / EMBEDDINGS), atol=0.01 * np.abs(grown).max())

@@ -134,7 +134,7 @@ def test_a_run_with_relative_paths_suggests_from_another_folder(job, tiny, drawn
     monkeypatch.chdir(tmp_path)
     job.train({"exposure.weights": "backbone.safetensors", "exposure.cache_dir": "cache", "train.epochs": 1})
     monkeypatch.chdir(job.folder)
-    monkeypatch.delattr("dist_train.exposure.extraction._compute")
+    monkeypatch.delattr("dist_train.exposure.store._fill_parts")
     trained = load_run(job.folder)
     assert suggest(trained, trained.open(drawn.partial), Budget(5, 0))["evidence"].count() == 5
 

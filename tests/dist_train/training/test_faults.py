@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from dist_train import losses
-from dist_train.exposure import extraction
+from dist_train.exposure import store
 from dist_train.runs import checkpoints
 from dist_train.runtime import heartbeat
 from dist_train.runtime.host import RENDEZVOUS
@@ -76,8 +76,10 @@ def die_writing(pattern, _rank):
 
 def test_sigkill_while_any_file_is_written_costs_no_bit(job, start, unbroken, tmp_path):
     files = [
-        "part-128",
         "/embeddings.npy",
+        "part-128",
+        "/complete",
+        "/mean.npy",
         "known.npy",
         "journals/",
         "delete .*journals/",
@@ -162,14 +164,12 @@ def hold_in(owner, name, gate, rank):
 
     heartbeat.GRACE_SECONDS = 1
     if rank == 0:
-        count_calls({"extraction": extraction, "checkpoints": checkpoints}[owner], name, 1, held)
+        count_calls({"store": store, "checkpoints": checkpoints}[owner], name, 1, held)
 
 
 @pytest.mark.parametrize("frozen", [0, 1], ids=["the working rank", "the waiting rank"])
 def test_a_rank_that_falls_silent_during_set_up_ends_the_other(start, gate, frozen):
-    ranks = start(
-        EXPOSED | {"engine.timeout_seconds": 5}, 2, partial(hold_in, "extraction", "_assemble", gate)
-    )
+    ranks = start(EXPOSED | {"engine.timeout_seconds": 5}, 2, partial(hold_in, "store", "_finish", gate))
     ranks.wait_for("Holding")
     ranks.family(frozen)[0].suspend()
     other = ranks.processes[1 - frozen]
@@ -253,7 +253,7 @@ def test_a_loss_that_stays_not_finite_stops_all_ranks(job, start):
 
 
 def test_a_second_job_is_refused_the_run_folder_and_waits_for_the_cache(job, start, unbroken, gate, tmp_path):
-    first = start(EXPOSED, 2, partial(hold_in, "extraction", "_assemble", gate))
+    first = start(EXPOSED, 2, partial(hold_in, "store", "_finish", gate))
     first.wait_for("Holding")
     same_folder = start(EXPOSED, 2)
     assert same_folder.wait() == [MISTAKE] * 2

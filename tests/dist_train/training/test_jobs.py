@@ -188,7 +188,9 @@ def test_a_run_resumes_with_its_command_after_a_default_has_changed(job, tmp_pat
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         stop_at(patch, 3)
         job.train()
-    changed = defaults.for_training(job.config(), 203, True) | {"train.learning_rate": 0.1}
+    changed = defaults.for_training(job.config(), 203, 1, defaults.ModelTraits(True)) | {
+        "train.learning_rate": 0.1
+    }
     monkeypatch.setattr(defaults, "for_training", lambda *_: changed)
     job.train()
     torch.testing.assert_close(job.weights(), job.weights(tmp_path / "unbroken"), rtol=0, atol=0)
