@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sharding import arrays
+from sharding import arrays, digests
 from sharding.cache import ImageCache
 from sharding.errors import UserError
 from sharding.labels import LabelTable, Rows
@@ -63,6 +63,14 @@ class Dataset:
     @cached_property
     def labels_fingerprint(self) -> str:
         return self.manifest.labels.fingerprint
+
+    @cached_property
+    def digests(self) -> np.ndarray:
+        """`S16` [N]: a hash of each image's bytes. A version 1 set has its images read for it, once a node."""
+        if "digests" in self._arrays:
+            return self._arrays["digests"]
+        cache = cache_root(self._cache_dir) / "digests"
+        return digests.computed(self.read, len(self), self.images_fingerprint, cache)
 
     @property
     def mean_image_bytes(self) -> float:

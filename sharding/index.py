@@ -1,21 +1,21 @@
 """Where each image lies in its shard, and what it was called."""
 
-import hashlib
 import zlib
 from collections.abc import Sequence
 
 import numpy as np
 
 from sharding import arrays
+from sharding.digests import DIGEST, digest, fingerprint
 from sharding.manifest import Images, Shard
 from sharding.storage import Location
 
-ENTRY = np.dtype([("offset", "<i8"), ("size", "<u4"), ("crc", "<u4"), ("digest", "V16")])
+ENTRY = np.dtype([("offset", "<i8"), ("size", "<u4"), ("crc", "<u4"), ("digest", DIGEST)])
 
 
 def digests(image: bytes) -> tuple[int, bytes]:
     """A quick checksum for every read, and a strong one for the fingerprint."""
-    return zlib.crc32(image), hashlib.sha256(image).digest()[:16]
+    return zlib.crc32(image), digest(image)
 
 
 def write_index(folder: Location, shards: list[Shard], entries: np.ndarray, names: Sequence[str]) -> Images:
@@ -26,9 +26,9 @@ def write_index(folder: Location, shards: list[Shard], entries: np.ndarray, name
         "offsets": entries["offset"],
         "sizes": entries["size"],
         "crcs": entries["crc"],
+        "digests": entries["digest"],
         "names": np.frombuffer("".join(names).encode(), np.uint8),
         "name_offsets": name_offsets,
     }
-    fingerprint = hashlib.sha256(entries["digest"].tobytes()).hexdigest()
     total = int(entries["size"].sum(dtype=np.int64))
-    return Images(fingerprint, total, shards, arrays.save(folder, "index", tables))
+    return Images(fingerprint(entries["digest"]), total, shards, arrays.save(folder, "index", tables))

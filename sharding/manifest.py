@@ -12,7 +12,7 @@ from sharding.storage import Location
 
 MANIFEST = "manifest.json"
 FORMAT = "softexposure"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ def test_a_changed_table_is_found_at_start_up(dataset, out):
 
 def test_what_is_not_a_data_set_of_ours_is_refused(dataset, out, tmp_path):
     manifest = out / "manifest.json"
-    newer = json.dumps(json.loads(manifest.read_text()) | {"version": 2})
+    newer = json.dumps(json.loads(manifest.read_text()) | {"version": 3})
     for content, message in (newer, "Upgrade"), (newer[:50], "damaged"), ("[]", "damaged"):
         manifest.write_text(content)
         with pytest.raises(UserError, match=message):
