@@ -13,7 +13,14 @@ from sharding.errors import reported
 # In the order of use, which is that of `--help`.
 COMMANDS: dict[str, dict[str, Callable[..., None] | typer.Typer]] = {
     "Try it": {"demo": train.demo, "doctor": cluster.doctor},
-    "Prepare data": {"shard": shard.app, "inspect": data.inspect, "mask": data.mask},
+    "Prepare data": {
+        "shard": shard.app,
+        "inspect": data.inspect,
+        "split": data.split,
+        "merge": data.merge,
+        "labels": data.labels,
+        "mask": data.mask,
+    },
     "Train": {
         "train": train.train,
         "keys": train.keys,

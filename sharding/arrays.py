@@ -38,6 +38,11 @@ def load(folder: Location, table: Table, cache_dir: str | None, verify: bool = F
             f"{file} is missing. Restore it; the result of mask or relabel needs its source to stay in place."
         ) from None
     except ValueError:
+        if not table.path.startswith(("index/", "labels/")):
+            raise UserError(
+                f"{folder} was made from {file / '../..'}, which has been sharded again or changed, so its "
+                f"labels would fall on other images. Restore that data set, or make {folder} again."
+            ) from None
         raise UserError(f"{file} differs from its manifest. Restore it, or shard the data again.") from None
     except OSError as error:
         raise UserError(f"cannot load {file}: {error}. Check the permissions and free space.") from None

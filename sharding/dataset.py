@@ -1,8 +1,10 @@
 """A finished data set, opened for reading."""
 
+import posixpath
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +13,9 @@ import numpy as np
 
 from sharding import arrays, digests
 from sharding.cache import ImageCache
+from sharding.decoding import Decoding
 from sharding.errors import UserError
+from sharding.index import ENTRY
 from sharding.labels import LabelTable, Rows
 from sharding.machine import cache_root
 from sharding.manifest import Manifest, Shard
@@ -27,27 +31,40 @@ _RESTORE = "Restore it, or shard the data again."
 class Dataset:
     """Images, labels and classes. Tables are memory-mapped and no file stays open, so it is safe to fork."""
 
-    def __init__(self, folder: Location, cache_dir: str | None = None, cache_gb: float = 100.0) -> None:
+    def __init__(
+        self,
+        folder: Location,
+        cache_dir: str | None = None,
+        cache_gb: float = 100.0,
+        decoding: Decoding | None = None,
+    ) -> None:
         self.folder = folder
         self.location = str(folder)
         self.manifest = Manifest.read(folder)
         self.classes = self.manifest.labels.classes
         self.images_fingerprint = self.manifest.images.fingerprint
+        self.decoding = decoding or Decoding(self.manifest.images.white_level)
         self._cache_dir, self._cache_gb = cache_dir, cache_gb
         self._shards = self.manifest.images.shards
         self._shard_ends = np.cumsum([shard.images for shard in self._shards])
-        self._is_remote = any(not (folder / shard.path).is_local for shard in self._shards)
+        self.is_local = all((folder / shard.path).is_local for shard in self._shards)
         self._cache = None
-        if cache_dir and self._is_remote:
+        if cache_dir and not self.is_local:
             self._cache = ImageCache(cache_root(cache_dir), self.images_fingerprint, int(cache_gb * 1e9))
         self._tables = self.manifest.images.tables | self.manifest.labels.tables
-        self._arrays = {name: arrays.load(folder, table, cache_dir) for name, table in self._tables.items()}
+        # Another data set's tables may have been written anew at the same size, so they are read in full.
+        self._arrays = {
+            name: arrays.load(folder, table, cache_dir, verify=_is_borrowed(table.path))
+            for name, table in self._tables.items()
+            if name != "digests"
+        }
         self.labels = LabelTable(
             Rows(self._arrays["positive_offsets"], self._arrays["positive_classes"]),
             Rows(self._arrays["negative_offsets"], self._arrays["negative_classes"]),
             len(self.classes),
             self.manifest.labels.exhaustive,
         )
+        self._check_sources()
 
     @classmethod
     def open(cls, location: str | Path, cache_dir: str | None = None, cache_gb: float = 100.0) -> Self:
@@ -55,7 +72,13 @@ class Dataset:
         return cls(Location.parse(location), cache_dir, cache_gb)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.folder, self._cache_dir, self._cache_gb)
+        return type(self), (self.folder, self._cache_dir, self._cache_gb, self.decoding)
+
+    def decoded_as(self, decoding: Decoding) -> Self:
+        """This data set, with its images read as a model expects them."""
+        view = object.__new__(type(self))  # `copy.copy` would open the files again
+        vars(view).update(vars(self), decoding=decoding)
+        return view
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -66,9 +89,9 @@ class Dataset:
 
     @cached_property
     def digests(self) -> np.ndarray:
-        """`S16` [N]: a hash of each image's bytes. A version 1 set has its images read for it, once a node."""
-        if "digests" in self._arrays:
-            return self._arrays["digests"]
+        """`S16` [N]: a hash of each image's bytes. A version 1 set's images are read for it, once a node."""
+        if table := self._tables.get("digests"):
+            return arrays.load(self.folder, table, self._cache_dir, verify=_is_borrowed(table.path))
         cache = cache_root(self._cache_dir) / "digests"
         return digests.computed(self.read, len(self), self.images_fingerprint, cache)
 
@@ -95,6 +118,32 @@ class Dataset:
         for table in self._tables.values():
             arrays.load(self.folder, table, self._cache_dir, verify=True)
 
+    def entries(self, ids: np.ndarray) -> tuple[list[Shard], np.ndarray]:
+        """The shards that hold the rising `ids`, each counting only those, and an `ENTRY` for each id."""
+        counts = np.diff(np.searchsorted(ids, self._shard_ends), prepend=0).tolist()
+        entries = np.empty(len(ids), ENTRY)
+        for name in "offset", "size", "crc":
+            entries[name] = self._arrays[f"{name}s"][ids]
+        entries["digest"] = self.digests[ids]
+        return [replace(s, images=n) for s, n in zip(self._shards, counts, strict=True) if n], entries
+
+    def _check_sources(self) -> None:
+        """Look at a shard in each local folder that lends some. Every later read is checked as well."""
+        lent = {
+            posixpath.dirname(shard.path): (shard, end - 1)
+            for shard, end in zip(self._shards, self._shard_ends, strict=True)
+            if _is_borrowed(shard.path) and (self.folder / shard.path).is_local
+        }
+        for shard, last in lent.values():
+            try:
+                self._check_size(shard)
+                self._fetch(shard, np.array([last]))
+            except UserError:
+                raise UserError(
+                    f"{self.location} takes its images from {self.folder / shard.path}, which is gone or has "
+                    "been written anew. Restore that file, or make this data set again."
+                ) from None
+
     def _checked(self, ids: np.ndarray) -> np.ndarray:
         ids = np.asarray(ids, np.int64)
         if len(ids) and not 0 <= ids.min() <= ids.max() < len(self):
@@ -102,7 +151,7 @@ class Dataset:
         return ids
 
     def _each(self, action: Callable[[Any], Any], items: list[Any]) -> list[Any]:
-        if not self._is_remote or len(items) < 2:
+        if self.is_local or len(items) < 2:
             return [action(item) for item in items]
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
             return list(pool.map(action, items))
@@ -172,6 +221,10 @@ class Dataset:
             raise _missing(file) from None
         if size != shard.bytes:
             raise UserError(f"shard {file} has {size:,} bytes and should have {shard.bytes:,}. {_RESTORE}")
+
+
+def _is_borrowed(path: str) -> bool:
+    return path.startswith(("../", "/")) or "://" in path
 
 
 def _missing(shard: Location) -> UserError:

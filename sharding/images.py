@@ -3,6 +3,7 @@
 import io
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +11,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
+from sharding.decoding import DEFAULT, Decoding
 from sharding.errors import UserError
+from sharding.pixels import deep_samples, own_white_level, to_rgb
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +27,7 @@ SUFFIXES = frozenset(
 )
 # Pillow knows more formats, but hands some of them (PostScript) to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+_START_OF_JPEG = b"\xff\xd8"
 _START_OF_SCAN = 0xDA
 
 Crop = tuple[float, float, float, float]
@@ -33,18 +37,21 @@ View = tuple[Crop, bool]
 WHOLE = (0.0, 0.0, 1.0, 1.0)
 
 
-def find_images(folder: str | Path) -> list[str]:
-    """Sorted relative names of the images below `folder`. Links are followed and hidden files left out."""
+def find_images(folder: str | Path, others: Counter[str] | None = None) -> list[str]:
+    """Sorted relative names of the images below `folder`. Links are followed and hidden files left out.
+
+    The files that are not images are counted in `others`, by suffix.
+    """
     if not Path(folder).is_dir():
         raise UserError(f"{folder} is not a folder. Give the folder that holds the images.")
-    return sorted(_walk(Path(folder), "", ()))
+    return sorted(_walk(Path(folder), "", (), Counter() if others is None else others))
 
 
 def is_image_name(name: str) -> bool:
     return name[name.rfind(".") :].lower() in SUFFIXES
 
 
-def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
+def _walk(folder: Path, prefix: str, above: tuple[Path, ...], others: Counter[str]) -> Iterator[str]:
     real = folder.resolve()
     if real in above:  # a link back up
         return
@@ -53,20 +60,32 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
             for entry in entries:
                 if entry.name.startswith("."):
                     continue
-                if entry.is_dir():
-                    yield from _walk(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
+                if _is_folder(entry):
+                    yield from _walk(folder / entry.name, f"{prefix}{entry.name}/", (*above, real), others)
                 elif is_image_name(entry.name):
                     yield prefix + entry.name
+                else:
+                    others[Path(entry.name).suffix.lower()] += 1
     except OSError as error:
         raise UserError(f"cannot list {folder}: {error.strerror}. Check its permissions.") from None
 
 
-def decode(data: bytes, size: int, crop: Crop = WHOLE, flip: bool = False) -> np.ndarray:
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link that loops. With an image's name, it is reported when it is read.
+        return False
+
+
+def decode(
+    data: bytes, size: int, crop: Crop = WHOLE, flip: bool = False, decoding: Decoding = DEFAULT
+) -> np.ndarray:
     """uint8 [size, size, 3]: `crop` of the upright image."""
     import torch  # here, so that sharding starts without it
 
     left, top, right, bottom = crop
-    pixels = _upright(data, size / (right - left), size / (bottom - top))
+    side = size * decoding.oversampling if crop == WHOLE else size
+    pixels = _upright(data, side / (right - left), side / (bottom - top), decoding.white_level)
     pixels = np.require(pixels[region(crop, *pixels.shape[:2])], requirements=["C", "W"])
     # On channels-last uint8, torch has a SIMD kernel that is several times as fast as Pillow's.
     resized = resize(torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2), size, flip)
@@ -115,9 +134,13 @@ def prepare(data: bytes, max_side: int | None = None, rotation: int = 0) -> byte
         with _opened(data) as source:
             longest = min(max_side or MAX_PIXELS, max(source.size))
             if longest < max(source.size) or rotation:
+                if not rotation and (samples := deep_samples(source, data)) is not None:
+                    return _shrunk_deep(_turn(samples, _orientation(source)), longest) or data
                 source.draft("RGB", _scaled(source.size, longest))
-                source.load()  # which turns a TIFF upright, so size and orientation are read after it
-                image = _rgb(source).resize(_scaled(source.size, longest), Image.Resampling.BICUBIC)
+                image = to_rgb(
+                    source, data
+                )  # which turns a TIFF upright, so the orientation is read after it
+                image = image.resize(_scaled(image.size, longest), Image.Resampling.BICUBIC)
                 pixels = np.asarray(image)
                 pixels = np.rot90(pixels, rotation // 90) if rotation else _turn(pixels, _orientation(source))
                 return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), 92, colorsubsampling="420")
@@ -125,18 +148,39 @@ def prepare(data: bytes, max_side: int | None = None, rotation: int = 0) -> byte
     return data
 
 
+def white_level(data: bytes) -> int:
+    """The value that is white by this image alone; 0 if it has 8 bits, or floats from 0 to 1."""
+    if data.startswith(_START_OF_JPEG):
+        return 0
+    with _opened(data) as source:
+        samples = deep_samples(source, data)
+        return 0 if samples is None else own_white_level(samples)
+
+
+def _shrunk_deep(samples: np.ndarray, longest: int) -> bytes | None:
+    """The depth is kept, as the set's white level is not known yet. Pillow can write only grey like that."""
+    if samples.ndim > 2:
+        return None
+    image = Image.fromarray(samples.astype(np.float32))
+    image = image.resize(_scaled(image.size, longest), Image.Resampling.BILINEAR)  # which never overshoots
+    if samples.dtype.kind == "u" and samples.dtype.itemsize == 2:
+        image = Image.fromarray(np.asarray(image).round().astype(np.uint16))
+    image.save(file := io.BytesIO(), "TIFF" if image.mode == "F" else "PNG")
+    return file.getvalue()
+
+
 def _scaled(size: tuple[int, int], longest: int) -> tuple[int, int]:
     width, height = (max(1, round(side * longest / max(size))) for side in size)
     return width, height
 
 
-def _upright(data: bytes, width: float, height: float) -> np.ndarray:
+def _upright(data: bytes, width: float, height: float, white: int | None = None) -> np.ndarray:
     """uint8 [H, W, 3], at the smallest cheap scale that still has `width` and `height`."""
     try:
         return _upright_jpeg(data, width, height)
     except ValueError:  # another format, CMYK, or a flaw that Pillow forgives or names
         with _opened(data) as source:
-            return np.asarray(_rgb(ImageOps.exif_transpose(source)))
+            return _turn(np.asarray(to_rgb(source, data, white)), _orientation(source))
 
 
 def _plain_jpeg_size(data: bytes) -> tuple[int, int]:
@@ -202,15 +246,5 @@ def _orientation(image: Image.Image) -> int:
 def _turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """Undo an EXIF orientation."""
     if orientation > 4:
-        pixels = pixels.transpose(1, 0, 2)
+        pixels = pixels.swapaxes(0, 1)
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
-
-
-def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        # Pillow would clip these to 255. Floats run from 0 to 1, and integers over 16 bits.
-        grey = np.nan_to_num(np.asarray(image, np.float32)) * (255 if image.mode == "F" else 1 / 257)
-        image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")

@@ -18,7 +18,13 @@ def digests(image: bytes) -> tuple[int, bytes]:
     return zlib.crc32(image), digest(image)
 
 
-def write_index(folder: Location, shards: list[Shard], entries: np.ndarray, names: Sequence[str]) -> Images:
+def write_index(
+    folder: Location,
+    shards: list[Shard],
+    entries: np.ndarray,
+    names: Sequence[str],
+    white_level: int | None = None,
+) -> Images:
     """Save the `ENTRY` and the name of each image, in the order of the shards."""
     name_offsets = np.zeros(len(names) + 1, np.int64)
     np.cumsum(np.fromiter((len(name.encode()) for name in names), np.int64), out=name_offsets[1:])
@@ -31,4 +37,10 @@ def write_index(folder: Location, shards: list[Shard], entries: np.ndarray, name
         "name_offsets": name_offsets,
     }
     total = int(entries["size"].sum(dtype=np.int64))
-    return Images(fingerprint(entries["digest"]), total, shards, arrays.save(folder, "index", tables))
+    return Images(
+        fingerprint(entries["digest"]),
+        total,
+        shards,
+        arrays.save(folder, "index", tables),
+        white_level or None,
+    )

@@ -1,5 +1,6 @@
 """The sparse label table: for each sample, the classes known to be present and known to be absent."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,6 +9,12 @@ import numpy as np
 # Rows and entries handled at once, which bounds temporaries on sets of millions.
 _BLOCK_ROWS = 1 << 18
 _BLOCK_ENTRIES = 1 << 22
+
+
+def row_blocks(lengths: np.ndarray, entries: int = 1 << 20) -> list[np.ndarray]:
+    """All row numbers, cut so that a block has about so many entries."""
+    work = lengths + 1
+    return np.split(np.arange(len(work)), np.flatnonzero(np.diff((np.cumsum(work) - work) // entries)) + 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +33,11 @@ class Rows:
     @classmethod
     def empty(cls, num_rows: int) -> Self:
         return cls(np.zeros(num_rows + 1, np.int64), np.zeros(0, np.int32))
+
+    @classmethod
+    def stack(cls, blocks: Sequence["Rows"]) -> Self:
+        lengths = np.concatenate([np.diff(block.offsets) for block in blocks])
+        return cls.from_lengths(lengths, np.concatenate([block.classes for block in blocks]))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -81,8 +93,30 @@ class LabelTable:
         negatives = Rows.empty(len(values)) if exhaustive else rows(values < 0)
         return cls(rows(values > 0), negatives, values.shape[1], exhaustive)
 
+    @classmethod
+    def stack(cls, blocks: Sequence["LabelTable"]) -> Self:
+        """The samples of tables with the same classes, one table after another."""
+        positives, negatives = (
+            Rows.stack([b.positives for b in blocks]),
+            Rows.stack([b.negatives for b in blocks]),
+        )
+        return cls(positives, negatives, blocks[0].num_classes, blocks[0].exhaustive)
+
     def __len__(self) -> int:
         return len(self.positives)
+
+    def known_per_row(self) -> np.ndarray:
+        """int64 [N], with the implicit negatives of an exhaustive table."""
+        if self.exhaustive:
+            return np.full(len(self), self.num_classes)
+        return np.diff(self.positives.offsets) + np.diff(self.negatives.offsets)
+
+    def gather_negatives(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `negatives.gather`, with the implicit ones."""
+        if not self.exhaustive:
+            return self.negatives.gather(ids)
+        row, cls = np.nonzero(self.dense(ids) < 0)
+        return row, cls
 
     @property
     def stored(self) -> int:

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from sharding.classes import Class
+from sharding.decoding import VERSION_1
 from sharding.errors import UserError
 from sharding.storage import Location
 
@@ -39,6 +40,7 @@ class Images:
     bytes: int
     shards: list[Shard]
     tables: dict[str, Table]
+    white_level: int | None = None  # of the images of more than 8 bits, if there are any
 
     def seen_from(self, home: Location, other: Location) -> Self:
         """These entries of the manifest in `home`, as the manifest in `other` must write them."""
@@ -72,6 +74,7 @@ class Labels:
 class Manifest:
     images: Images
     labels: Labels
+    counts: dict[str, int] = field(default_factory=dict)  # of what was read and not kept, for `inspect`
 
     def write(self, folder: Location) -> None:
         with (folder / MANIFEST).create() as scratch:
@@ -96,13 +99,15 @@ class Manifest:
                 part["tables"] = {name: Table(**table) for name, table in part["tables"].items()}
             images["shards"] = [Shard(**shard) for shard in images["shards"]]
             labels["classes"] = [Class(**entry) for entry in labels["classes"]]
-            return cls(Images(**images), Labels(**labels))
+            if content["version"] == 1:
+                images["white_level"] = VERSION_1.white_level
+            return cls(Images(**images), Labels(**labels), dict(content.get("counts", {})))
         except FileNotFoundError:
             raise UserError(
                 f"{folder} is not a data set: it has no {MANIFEST}. Make one with `softexposure shard`; "
                 "if that was interrupted, run it again."
             ) from None
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise UserError(
                 f"{file} is damaged or is not a softexposure manifest. Restore it, or shard the data again."
             ) from None

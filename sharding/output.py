@@ -55,7 +55,7 @@ def publish(
     }
     positives, negatives = labels.totals()
     saved = Labels(labels.exhaustive, positives, negatives, arrays.save(folder, "labels", tables), classes)
-    Manifest(images, saved).write(folder)
+    Manifest(images, saved, summary.counts()).write(folder)
     summary.location, summary.images, summary.classes = str(folder), len(labels), len(classes)
     summary.positives, summary.negatives = positives, negatives
     return summary

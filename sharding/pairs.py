@@ -31,16 +31,6 @@ def pack(
     return pair << _VERDICT_BITS | rank << 1 | present
 
 
-def unpack(labels: LabelTable, rank: int) -> list[np.ndarray]:
-    """A table's stored labels as statements."""
-    statements = []
-    for ids in np.array_split(np.arange(len(labels)), 1 + labels.stored // _BLOCK):
-        for present, rows in (True, labels.positives), (False, labels.negatives):
-            row, cls = rows.gather(ids)
-            statements.append(pack(ids[row], cls, present, rank))
-    return statements
-
-
 def settle(parts: list[np.ndarray], num_rows: int, num_classes: int, exhaustive: bool = False) -> Settled:
     """The most trusted statement decides a pair; a tie leaves it unknown. Empties `parts` to free memory."""
     if num_classes >= 1 << _CLASS_BITS:

@@ -1,4 +1,4 @@
-"""Adding and correcting labels, without touching shards or embeddings."""
+"""Adding, correcting and withdrawing labels, without touching shards or embeddings."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,15 +6,19 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from sharding.classes import unite
 from sharding.dataset import Dataset
 from sharding.errors import UserError
 from sharding.importers.class_list import read_classes
-from sharding.importers.label_file import LabelRows, read_rows, tabulate
+from sharding.importers.image_names import ImageNames
+from sharding.importers.label_file import LabelRows, tabulate
+from sharding.importers.label_table import read_rows
 from sharding.importers.sheet import is_parquet
-from sharding.labels import LabelTable
-from sharding.options import MinusOne
+from sharding.labels import LabelTable, Rows, row_blocks
+from sharding.options import AS_WRITTEN, Reading
 from sharding.output import claim, publish_derived
-from sharding.pairs import settle, unpack
+from sharding.overlay import Layer, overlay, unknown_layers
+from sharding.pairs import pack
 from sharding.spreadsheet import unescape
 from sharding.summary import Summary
 
@@ -24,33 +28,49 @@ def relabel(
     labels: Path,
     out: str | Path,
     classes: Path | None = None,
-    minus_one: MinusOne | None = None,
+    reading: Reading = AS_WRITTEN,
     skip_missing: bool = False,
 ) -> Summary:
     """The rows of `labels` that have a value replace what `source` says. `classes` may add new classes."""
     dataset = Dataset.open(source)
     with claim(out) as folder:
-        old = dataset.labels
-        known = {entry.id for entry in dataset.classes}
-        added = [entry for entry in read_classes(classes) if entry.id not in known] if classes else []
-        if added and old.exhaustive:
+        old, summary = dataset.labels, Summary()
+        listed = read_classes(classes) if classes else []
+        vocabulary, places = unite(dataset.classes, listed)
+        # The table's labels are read by the data set's ids, so a list that numbers them anew would mislead.
+        position = {entry.id: at for at, entry in enumerate(dataset.classes)}
+        if moved := [
+            entry for entry, at in zip(listed, places, strict=True) if position.get(entry.id, at) != at
+        ]:
             raise UserError(
-                f"{dataset.location} is exhaustive, so the new class {added[0].id!r} would count as absent "
-                "from every other image. Shard the data again with all its labels."
+                f"{classes} gives {moved[0].name!r} the id {moved[0].id!r}, which is another class's in "
+                f"{dataset.location}. Use that data set's ids."
             )
-        vocabulary, summary = dataset.classes + added, Summary()
-        names = dataset.names(np.arange(len(dataset)))
-        rows = read_rows(labels) if is_parquet(labels) else _unescaped(read_rows(labels))
-        new = tabulate(rows, names, vocabulary, summary, dataset.location, False, minus_one, skip_missing)
-        if not new.stored:
-            raise UserError(f"{labels} has no value filled in. Write 1 for present or 0 for absent.")
-        merged = settle(unpack(new, rank=0) + unpack(old, rank=1), len(old), len(vocabulary), old.exhaustive)
-        fresh, corrected = _changes(old, merged.labels, merged.conflicts)
-        summary.notes.append(
-            f"{fresh:,} labels added, {corrected:,} corrected, {new.stored - fresh - corrected:,} confirmed"
+        images = ImageNames(dataset.names(np.arange(len(dataset))), dataset.location)
+        rows = read_rows(labels, images, vocabulary, reading)
+        new = tabulate(
+            rows if is_parquet(labels) else _unescaped(rows),
+            images,
+            vocabulary,
+            summary,
+            reading,
+            skip_missing,
         )
-        summary.note(len(added), "classes added")
-        return publish_derived(folder, dataset, merged.labels, vocabulary, summary)
+        withdrawn, added = len(new.unknown.classes), len(vocabulary) - old.num_classes
+        if not new.labels.stored and not withdrawn:
+            raise UserError(
+                f"{labels} has no value filled in. Write 1 for present, 0 for absent, or unknown."
+            )
+        layers = [*unknown_layers(new.unknown, len(vocabulary)), Layer(new.labels, 1), Layer(old, 2)]
+        merged = overlay(
+            layers, len(old), len(vocabulary), old.exhaustive and not withdrawn and not added
+        ).labels
+        before = np.concatenate([_values(old, new.labels.positives), -_values(old, new.labels.negatives)])
+        fresh, corrected, confirmed = (int((before == value).sum()) for value in (0, -1, 1))
+        summary.notes.append(f"{fresh:,} labels added, {corrected:,} corrected, {confirmed:,} confirmed")
+        summary.note(int(np.count_nonzero(_values(old, new.unknown))), "labels made unknown")
+        summary.note(added, "classes added")
+        return publish_derived(folder, dataset, merged, vocabulary, summary)
 
 
 def _unescaped(rows: LabelRows) -> LabelRows:
@@ -63,8 +83,19 @@ def _unescaped(rows: LabelRows) -> LabelRows:
     return replace(rows, frame=frame)
 
 
-def _changes(old: LabelTable, merged: LabelTable, overruled: int) -> tuple[int, int]:
-    """Labels added and corrected. `overruled` counts the stored labels that changed their value."""
-    grown = merged.stored - old.stored
-    # An exhaustive table stores only positives: `overruled` of them went, and the rest of the change came.
-    return (0, 2 * overruled + grown) if old.exhaustive else (grown, overruled)
+def _values(labels: LabelTable, pairs: Rows) -> np.ndarray:
+    """int8: +1, -1 or 0, as `labels` says, for each of `pairs`. They may have classes that it lacks."""
+    values = []
+    for ids in row_blocks(
+        np.diff(pairs.offsets) + np.diff(labels.positives.offsets) + np.diff(labels.negatives.offsets)
+    ):
+        row, cls = pairs.gather(ids)
+        asked, found = (
+            pack(row, cls, False),
+            -(labels.exhaustive & (cls < labels.num_classes)).astype(np.int8),
+        )
+        for value, rows in (1, labels.positives), (-1, labels.negatives):
+            stored = np.append(pack(*rows.gather(ids), False), -1)
+            found[stored[np.searchsorted(stored[:-1], asked)] == asked] = value
+        values.append(found)
+    return np.concatenate(values)

@@ -34,6 +34,22 @@ def redact(url: str | Path) -> str:
     return _QUERY.sub(r"\1", _USER.sub("", str(url)))
 
 
+def expanded(path: str | Path) -> Path:
+    """`path`, with a leading `~` replaced by that user's home."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise UserError(f"{path}: there is no such user's home folder. Give the whole path.") from None
+
+
+def resolved(path: str | Path) -> Path:
+    """The absolute path behind any links."""
+    try:
+        return expanded(path).resolve()
+    except RuntimeError:
+        raise UserError(f"{path} is a link that leads back to itself. Remove or correct the link.") from None
+
+
 @dataclass(frozen=True)
 class Location:
     """A file or folder. Printing it never shows credentials."""
@@ -48,7 +64,7 @@ class Location:
     def parse(cls, text: str | Path) -> Self:
         text = str(text).removeprefix("file://")
         if "://" not in text:
-            return cls(str(Path(text).expanduser().resolve()))
+            return cls(str(resolved(text)))
         secret = _USER.search(text)
         parts = _URL.fullmatch(text)
         if parts is None or (secret and "/" in secret[0]):

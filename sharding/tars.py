@@ -17,7 +17,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from sharding.errors import UserError
-from sharding.images import check_file_size, prepare
+from sharding.images import check_file_size, prepare, white_level
 from sharding.index import ENTRY, digests
 from sharding.manifest import Shard
 from sharding.options import Options
@@ -41,6 +41,7 @@ class Plan:
     names: list[str]
     rotations: np.ndarray  # counter-clockwise degrees
     options: Options
+    files: list[str] | None = None  # below `root`, if they are not called by their names
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,14 @@ class Written:
     stop: int
     entries: np.ndarray
     unreadable: list[int]
+    white_level: int  # the highest of its images'
 
 
 class _Sample(NamedTuple):
     stamp: bytes
     members: bytes | None = None  # None if unreadable
     entry: tuple[int, int, bytes] = (0, 0, b"")  # the image's size, CRC and digest
+    white_level: int = 0
 
 
 def write_tars(folder: Location, plan: Plan) -> tuple[list[Written], int]:
@@ -101,15 +104,18 @@ def _load(plan: Plan, at: int) -> _Sample:
         check_file_size(status.st_size if status else 0)
         with FileIO(path) as file:
             image = prepare(file.readall(), plan.options.max_side, int(plan.rotations[at]))
+        white = white_level(image)
     except (OSError, UserError) as error:
         if plan.options.skip_unreadable:
             return _Sample(stamp)
         reason = error.strerror if isinstance(error, OSError) else error
-        raise UserError(f"{path}: {reason}. Replace the file, or pass --skip-unreadable.") from None
+        raise UserError(
+            f"{plan.names[at] if plan.files else path}: {reason}. Replace the file, or pass --skip-unreadable."
+        ) from None
     # The key is a number because WebDataset splits names at dots. Labels stay out: masks must hide them.
     about = json.dumps({"name": plan.names[at]}).encode()
     members = b"".join((*_member(b"%09d.jpg" % at, image), *_member(b"%09d.json" % at, about)))
-    return _Sample(stamp, members, (len(image), *digests(image)))
+    return _Sample(stamp, members, (len(image), *digests(image)), white)
 
 
 def _member(name: bytes, content: bytes) -> tuple[bytes, bytes, bytes]:
@@ -121,7 +127,7 @@ def _member(name: bytes, content: bytes) -> tuple[bytes, bytes, bytes]:
 
 
 def _find(plan: Plan, at: int) -> tuple[str, os.stat_result | None]:
-    path = f"{plan.root}/{plan.names[at]}"  # as text, since a Path an image shows in the profile
+    path = f"{plan.root}/{(plan.files or plan.names)[at]}"  # a Path an image would show in the profile
     try:
         return path, os.stat(path)  # noqa: PTH116
     except OSError:
@@ -147,7 +153,7 @@ def _write_shard(
     folder: Location, plan: Plan, number: int, start: int, samples: Iterator[_Sample]
 ) -> Written:
     entries, unreadable, stamps = [], [], hashlib.sha256()
-    stop, size = start, 0
+    stop, size, white = start, 0, 0
     with (folder / _shard_path(number)).create() as scratch, scratch.open("wb") as tar:
         for stop, sample in enumerate(samples, start + 1):
             stamps.update(sample.stamp)
@@ -156,11 +162,12 @@ def _write_shard(
                 continue
             entries.append((size + _BLOCK, *sample.entry))
             size += tar.write(sample.members)
+            white = max(white, sample.white_level)
             if size >= plan.options.shard_mb * 1e6:
                 break
         size += tar.write(bytes(2 * _BLOCK))
     shard = Shard(_shard_path(number), size, len(entries))
-    written = Written(shard, stop, np.array(entries, ENTRY), unreadable)
+    written = Written(shard, stop, np.array(entries, ENTRY), unreadable, white)
     with _record(folder, number).create() as scratch, scratch.open("wb") as record:
         np.savez(
             record,
@@ -168,6 +175,7 @@ def _write_shard(
             unreadable=unreadable,
             stop=stop,
             size=size,
+            white_level=white,
             stamp=stamps.hexdigest(),
         )
     return written
@@ -178,8 +186,8 @@ def _recall(folder: Location, plan: Plan, number: int, start: int) -> Written | 
     try:
         with np.load(BytesIO(_record(folder, number).read()), allow_pickle=False) as saved:
             record = dict(saved)
-        size = (folder / _shard_path(number)).size()
-    except (FileNotFoundError, BadZipFile, ValueError, EOFError):
+        size, white = (folder / _shard_path(number)).size(), int(record["white_level"])
+    except (FileNotFoundError, KeyError, BadZipFile, ValueError, EOFError):
         return None
     stop, unreadable = int(record["stop"]), record["unreadable"].tolist()
     if size != record["size"] or stop > len(plan.names) or (unreadable and not plan.options.skip_unreadable):
@@ -188,4 +196,4 @@ def _recall(folder: Location, plan: Plan, number: int, start: int) -> Written | 
     if stamps.hexdigest() != record["stamp"]:
         return None
     shard = Shard(_shard_path(number), size, len(record["entries"]))
-    return Written(shard, stop, record["entries"], unreadable)
+    return Written(shard, stop, record["entries"], unreadable, white)

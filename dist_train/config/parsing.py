@@ -10,11 +10,22 @@ import yaml
 from pydantic import ValidationError
 
 from dist_train.config.schema import Config
-from sharding.errors import UserError
+from sharding.errors import UserError, quoted
+from sharding.storage import expanded
 
 COMMAND_LINE = "the command line"
 MAX_CONFIG_BYTES = 1 << 20
+MAX_KEY = 100
 NULLS = ("", "~", "null", "Null", "NULL")
+PATHS = (
+    "data.train",
+    "data.val",
+    "data.cache_dir",
+    "model.weights",
+    "exposure.weights",
+    "exposure.cache_dir",
+    "run.dir",
+)
 Located = tuple[Any, str]
 """A value, and where it was given."""
 
@@ -59,6 +70,8 @@ def _read(path: Path) -> dict[str, Located]:
         raise UserError(f"{path} is over 1 MiB, too large for a config. Give a YAML file of settings.")
     try:
         root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply. Nest each key once, under its section.") from None
     except yaml.YAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if getattr(error, "problem_mark", None) else ""  # type: ignore[attr-defined]
         problem = getattr(error, "problem", None) or "not UTF-8 text"
@@ -69,6 +82,8 @@ def _read(path: Path) -> dict[str, Located]:
         key, where = ".".join(keys), f"{path}, line {line}"
         if isinstance(node, yaml.MappingNode) and len(keys) < 2:
             for name, value in node.value:
+                if not isinstance(name, yaml.ScalarNode):
+                    raise UserError(f"{path}, line {name.start_mark.line + 1}: a key must be a plain word.")
                 visit(value, (*keys, str(name.value)), name.start_mark.line + 1)
         elif not isinstance(node, yaml.ScalarNode) or not keys:
             raise UserError(f"{where}: expected `key: value`. Nest each key once, under its section.")
@@ -89,7 +104,9 @@ def _check(settings: Mapping[str, Located]) -> Config:
     nested: dict[str, dict[str, Any]] = {}
     for key, (value, where) in settings.items():
         if key not in known:
-            raise UserError(f"{where}: there is no key {key}. {_suggest(key, known)}")
+            raise UserError(f"{where}: there is no key {key[:MAX_KEY]}. {_suggest(key, known)}")
+        if key in PATHS and str(value).startswith("~"):
+            expanded(value)  # Refused here, before any of the places that use it.
         section, name = key.split(".")
         nested.setdefault(section, {})[name] = str(value) if isinstance(value, Path) else value
     try:
@@ -98,11 +115,13 @@ def _check(settings: Mapping[str, Located]) -> Config:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"][:2]))
         remedy = re.sub("^(Input|Value error,)", "It", first["msg"])
-        raise UserError(f"{settings[key][1]}: {key} cannot be {settings[key][0]!r}. {remedy}.") from None
+        raise UserError(
+            f"{settings[key][1]}: {key} cannot be {quoted(settings[key][0])}. {remedy}."
+        ) from None
 
 
 def _suggest(key: str, known: list[str]) -> str:
-    plain = key.lower().lstrip("-").replace("-", "_")
+    plain = key[:MAX_KEY].lower().lstrip("-").replace("-", "_")
     name = plain.rpartition(".")[2]
     initials = {"".join(word[0] for word in other.split(".")[1].split("_")): other for other in known}
     close = (

@@ -1,5 +1,6 @@
 """What an evaluation found: the summary in eval.json, and the details behind it."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -26,6 +27,21 @@ class Entries(NamedTuple):
     classes: np.ndarray
     logits: np.ndarray
     present: np.ndarray
+
+
+@dataclass(frozen=True)
+class Basis:
+    """The part of a data set that is scored."""
+
+    images: np.ndarray
+    """bool [N]."""
+    classes: np.ndarray
+    """bool [C]. Each has positives and negatives in those images."""
+    positives: np.ndarray
+    """[C] counts in those images."""
+    negatives: np.ndarray
+    trained_on: bool | None
+    """Whether the model has seen those images. None if that is not known."""
 
 
 @dataclass(frozen=True)
@@ -61,21 +77,40 @@ class Scorecard:
         return {"gain": gain, "gain_low": low, "gain_high": high}
 
     def _basis(self) -> tuple[Any, ...]:
-        return self.data["images"], self.data["labels"], [row["ap"] is None for row in self.classes]
+        scored = [row["ap"] is not None for row in self.classes]
+        return self.data["images"], self.data["labels"], self.data.get("left_out"), scored
 
 
-def identify(dataset: Dataset) -> dict[str, str]:
+def identify(dataset: Dataset, images: np.ndarray) -> dict[str, str]:
+    left_out = {} if images.all() else {"left_out": hashlib.sha256(images.tobytes()).hexdigest()}
     return {
         "location": dataset.location,
         "images": dataset.images_fingerprint,
         "labels": dataset.labels_fingerprint,
-    }
+    } | left_out
 
 
-def score(entries: Entries, images: int, dataset: Dataset, scored: np.ndarray, threshold: float) -> Scorecard:
-    """Average over the classes in the mask `scored`, each of which has positives and negatives."""
-    count = len(dataset.classes)
-    positives, negatives = dataset.labels.positive_counts(), dataset.labels.negative_counts()
+def overlap_note(summary: dict[str, Any]) -> str | None:
+    """What a reader of the score must know about the images that the model was trained on."""
+    if summary.get("scored_on_training_images"):
+        return "The model was trained on all of these images, so the score says nothing about new ones."
+    if count := summary.get("images_left_out"):
+        return f"Images left out of the score, as the model was trained on them: {count:,}."
+    if summary.get("scored_on_training_images", False) is None:
+        return "The run's training set is not at hand, so whether it holds these images could not be checked."
+    return None
+
+
+def score(entries: Entries, dataset: Dataset, basis: Basis, threshold: float) -> Scorecard:
+    """Of the `entries` that lie within `basis`."""
+    count, scored, positives, negatives = (
+        len(dataset.classes),
+        basis.classes,
+        basis.positives,
+        basis.negatives,
+    )
+    if not (within := basis.images[entries.images] & scored[entries.classes]).all():
+        entries = Entries(*(column[within] for column in entries))
     said = entries.logits >= np.log(threshold / (1 - threshold))
     correct, accepted = (
         np.bincount(entries.classes[which], minlength=count) for which in (said & entries.present, said)
@@ -96,7 +131,9 @@ def score(entries: Entries, images: int, dataset: Dataset, scored: np.ndarray, t
     low, high = metrics.interval(estimate, replicates)
     summary: dict[str, Any] = {
         "map": estimate,
-        "images": images,
+        "images": int(basis.images.sum()),
+        "images_left_out": int((~basis.images).sum()),
+        "scored_on_training_images": basis.trained_on,
         "classes_scored": int(scored.sum()),
         "classes_left_out": int((~scored).sum()),
         "map_low": max(low, 0.0),
@@ -113,7 +150,9 @@ def score(entries: Entries, images: int, dataset: Dataset, scored: np.ndarray, t
         | {name: 100 * float(column[at]) if scored[at] else None for name, column in columns.items()}
         for at, entry in enumerate(dataset.classes)
     ]
-    return Scorecard(summary, rows, _worst(entries, dataset), replicates.tolist(), identify(dataset))
+    return Scorecard(
+        summary, rows, _worst(entries, dataset), replicates.tolist(), identify(dataset, basis.images)
+    )
 
 
 def _groups(classes: Sequence[Class], positives: np.ndarray) -> np.ndarray:

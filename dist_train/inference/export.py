@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import json
 import logging
+import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -12,33 +13,44 @@ from typing import Any
 import torch
 from torch import nn
 
+from dist_train.inference.export_check import check_export
 from dist_train.inference.trained import TrainedModel
 from dist_train.models import factory
-from dist_train.runtime.files import write_json, write_tensors
+from dist_train.runtime.files import read_json, write_json, write_tensors
+from sharding import pixels
 from sharding.atomic import PARTIAL
 from sharding.errors import UserError
 
 FORMAT = "softexposure-export"
-VERSION = 1
+VERSION = 2
 
 
-def export(trained: TrainedModel, out: Path, onnx: bool = True) -> None:
-    """Write config.json, model.safetensors and model.onnx to the new folder `out`."""
+def export(trained: TrainedModel, out: Path, onnx: bool = True) -> dict[str, float]:
+    """Write the new folder `out`. Returns how far each runtime's scores are from those of `trained`."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists already. Give --out a new or empty folder.")
     if onnx and not importlib.util.find_spec("onnxscript"):
         raise UserError("Writing ONNX needs `pip install onnx onnxscript`. Install them, or pass --no-onnx.")
     body = copy.deepcopy(trained.network.body).cpu().to(memory_format=torch.contiguous_format)
     description = _describe(trained, body.pretrained_cfg)
+    existed = out.exists()
     out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(PARTIAL, ".", out) as name:
-        scratch = Path(name)
-        write_tensors(scratch / "model.safetensors", body.state_dict())
-        if onnx:
-            _write_onnx(body, description, scratch / "model.onnx")
-        for file in list(scratch.iterdir()):
-            file.replace(out / file.name)
-    write_json(out / "config.json", description)
+    try:
+        with tempfile.TemporaryDirectory(PARTIAL, ".", out) as name:
+            scratch = Path(name)
+            write_tensors(scratch / "model.safetensors", body.state_dict())
+            if onnx:
+                _write_onnx(body, description, scratch / "model.onnx")
+            shutil.copyfile(pixels.__file__, scratch / "pixels.py")
+            write_json(scratch / "config.json", description)
+            differences = check_export(trained, scratch)
+            for file in sorted(scratch.iterdir(), key=lambda file: file.name == "config.json"):
+                file.replace(out / file.name)
+    except UserError:
+        if not existed:
+            out.rmdir()
+        raise
+    return differences
 
 
 def _describe(trained: TrainedModel, source: dict[str, Any]) -> dict[str, Any]:
@@ -52,11 +64,18 @@ def _describe(trained: TrainedModel, source: dict[str, Any]) -> dict[str, Any]:
         "num_classes": len(trained.classes),
         "label_names": [entry.id for entry in trained.classes],
         "label_descriptions": {entry.id: entry.name for entry in trained.classes},
-        "model_args": factory.size_arguments(trained.config.model.name, size),
+        "model_args": _model_args(trained.config.model.name, size),
+        "decoding": vars(trained.run.decoding()),
         "pretrained_cfg": {key: source[key] for key in inherited if key in source}
         | {"input_size": [3, size, size], "interpolation": "bilinear", "crop_mode": "squash", "crop_pct": 1.0}
         | {"num_classes": len(trained.classes), "custom_load": False},
     }
+
+
+def _model_args(name: str, size: int) -> dict[str, Any]:
+    folder = name.removeprefix("local-dir:")
+    stored = read_json(Path(folder, "config.json")).get("model_args", {}) if folder != name else {}
+    return stored | factory.size_arguments(name, size)
 
 
 class _WithScores(nn.Module):

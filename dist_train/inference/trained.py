@@ -80,8 +80,12 @@ class TrainedModel:
         return np.concatenate(scores)
 
     def evaluate(self, data: str | Path, min_support: int = 1, threshold: float = 0.5) -> Scorecard:
-        loader = self.loader(self.open(data))
-        return Evaluator(loader, self.classes, self.world, min_support, threshold).scorecard(self.network)
+        return self.evaluator(data, min_support, threshold).scorecard(self.network)
+
+    def evaluator(self, data: str | Path, min_support: int, threshold: float) -> Evaluator:
+        dataset = self.open(data)
+        seen = self.run.trained_on(dataset)
+        return Evaluator(self.loader(dataset), self.classes, self.world, min_support, threshold, seen)
 
     def beside(self, folder: str | Path, settings: Mapping[str, Any]) -> "TrainedModel":
         """Another run's model, on the same ranks."""

@@ -107,7 +107,7 @@ def _class_table(runs: list[RunSummary]) -> dict[str, Any] | None:
 
 def _thumbnail(dataset: Dataset, sample: int) -> str:
     """Encoded anew, which leaves a photo's metadata behind."""
-    pixels = decode(dataset.read(np.array([sample]))[0], THUMBNAIL)
+    pixels = decode(dataset.read(np.array([sample]))[0], THUMBNAIL, decoding=dataset.decoding)
     Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=80)
     return _inline("image/jpeg", file.getvalue())
 

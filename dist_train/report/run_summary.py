@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from dist_train.evaluation.scorecard import Scorecard
+from dist_train.evaluation.scorecard import Scorecard, overlap_note
 from dist_train.inference.trained import TrainedModel, load_run
 from dist_train.report.unknowns import Unknowns, look_at_unknowns
 from dist_train.runs.folder import Run
 from dist_train.runtime.files import read_json
+from sharding.classes import Class, match
 from sharding.dataset import Dataset
 from sharding.errors import UserError
 
@@ -54,9 +55,17 @@ class RunSummary:
             self.notes.append("Training has not finished, so there are curves but no model to look at.")
 
     def known_positives(self) -> dict[str, int]:
-        """In the training set, by class id."""
-        ids = [entry["id"] for entry in self.description["classes"]]
-        return dict(zip(ids, self.description.get("positives", ()), strict=False))
+        """In the training set, by the id that a class has in the scored set."""
+        classes = (
+            [Class(row["label"], row["name"]) for row in self.scorecard.classes] if self.scorecard else []
+        )
+        counts = self.description.get("positives", ())
+        places = match(classes, self.run.classes())
+        return {c.id: counts[at] for c, at in zip(classes, places, strict=True) if 0 <= at < len(counts)}
+
+    @property
+    def overlap(self) -> str | None:
+        return overlap_note(self.summary)
 
     @cached_property
     def _trained(self) -> TrainedModel:
@@ -89,7 +98,7 @@ class RunSummary:
             raise UserError(f"data.{part} is remote, and is read only when named.")
         if not given and not Path(location).exists():
             raise UserError(f"data.{part} is no longer where it was.")
-        dataset = Dataset.open(location)
+        dataset = Dataset.open(location).decoded_as(self.run.decoding())
         dataset.check_shards()
         return dataset
 

@@ -6,20 +6,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 from filelock import FileLock, Timeout
 
 from dist_train.config.schema import FREE_ON_RESUME, Config
+from dist_train.runs import trained_on
 from dist_train.runtime.files import parse_json, read_json, write_json
 from sharding.atomic import PARTIAL, atomic
 from sharding.classes import Class
 from sharding.dataset import Dataset
+from sharding.decoding import VERSION_1, Decoding
 from sharding.errors import UserError
 from sharding.manifest import checksum
-from sharding.storage import Location, redact
+from sharding.storage import Location, expanded, redact
 
 FORMAT = "softexposure-run"
-VERSION = 1
+VERSION = 2
 LOCK = ".lock"
 WEIGHTS_KEYS = ("model.weights", "exposure.weights")
 
@@ -28,7 +31,7 @@ class Run:
     def __init__(self, folder: str | Path) -> None:
         if "://" in str(folder):
             raise UserError(f"{redact(str(folder))} is a URL. A run folder is a local or mounted path.")
-        self.folder = Path(folder).expanduser()
+        self.folder = expanded(folder)
         self.description = self.folder / "run.json"
         self.config = self.folder / "config.yaml"
         self.metrics = self.folder / "metrics.jsonl"
@@ -38,6 +41,7 @@ class Run:
         self.timings = self.folder / "timings.json"
         self.estimates = self.folder / "exposure.json"
         self.weights = self.folder / "model.safetensors"
+        self.training_images = self.folder / "training-images.npy"
         self.checkpoints = self.folder / "checkpoints"
 
     def describe(self) -> dict[str, Any]:
@@ -46,7 +50,7 @@ class Run:
             description = json.loads(self.description.read_bytes())
             if description["format"] != FORMAT:
                 raise ValueError
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             raise UserError(f"{self.folder} is not a run folder: it has no valid run.json.") from None
         if description["version"] > VERSION:
             raise UserError(
@@ -57,6 +61,29 @@ class Run:
     def classes(self) -> list[Class]:
         """In the order of the model's outputs."""
         return [Class(**entry) for entry in self.describe()["classes"]]
+
+    def decoding(self) -> Decoding:
+        """How the model's images are to be read."""
+        stored = self.describe().get("decoding")
+        return Decoding(**stored) if stored else VERSION_1
+
+    def trained_on(self, scored: Dataset | None = None) -> np.ndarray | None:
+        """The digests of the images that the model has seen. None if a version 1 run can no longer tell."""
+        if self.training_images.exists():
+            return trained_on.load(self.training_images)
+        return trained_on.recover(self.describe(), scored)
+
+    def will_have_seen(self, config: Config, dataset: Dataset) -> np.ndarray:
+        """`trained_on` after training on `dataset`. With the images of the run that this one starts from."""
+        if self.has_progress() and self.training_images.exists():
+            return trained_on.load(self.training_images)
+        start = expanded(config.model.weights) if config.model.weights else None
+        earlier = Run(start).trained_on() if start and Run(start).description.is_file() else None
+        return trained_on.united(dataset.digests, earlier)
+
+    def will_decode(self, dataset: Dataset) -> Decoding:
+        """`decoding` after training on `dataset`."""
+        return self.decoding() if self.has_progress() else dataset.decoding
 
     def finished_weights(self) -> Path:
         self.describe()
@@ -160,12 +187,14 @@ class Run:
                 "backbone": _absolute(config.exposure.weights),
                 "cache": _absolute(config.exposure.cache_dir),
             },
+            "decoding": vars(self.will_decode(dataset)),
             "images": len(dataset),
             "classes": [entry.record() for entry in dataset.classes],
             "positives": dataset.labels.positive_counts().tolist(),
             "negatives": dataset.labels.negative_counts().tolist(),
         }
         write_json(self.description, description)
+        trained_on.save(self.training_images, self.will_have_seen(config, dataset))
         nested = {name: {key: settings[f"{name}.{key}"] for key, _ in section} for name, section in config}
         with atomic(self.config) as scratch:
             scratch.write_text(yaml.safe_dump(nested, sort_keys=False))
@@ -205,7 +234,7 @@ def weights_file(setting: str | None) -> Path | None:
     """The file that `model.weights` or `exposure.weights` stands for: itself, or a run's model."""
     if not setting:
         return None
-    path = Path(setting).expanduser()
+    path = expanded(setting)
     if path.is_dir():
         return Run(path).finished_weights()
     if not path.is_file():
@@ -223,7 +252,7 @@ def _digest(setting: str | None) -> str | None:
 
 
 def _absolute(setting: str | None) -> str | None:
-    return _public(setting if not setting or "://" in setting else str(Path(setting).expanduser().absolute()))
+    return _public(setting if not setting or "://" in setting else str(expanded(setting).absolute()))
 
 
 def _public(value: Any) -> Any:

@@ -1,17 +1,22 @@
 """Scoring `data.val` during a run."""
 
 import copy
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dist_train.evaluation.evaluator import Evaluator
-from dist_train.evaluation.scorecard import Scorecard
+from dist_train.evaluation.scorecard import Scorecard, overlap_note
 from dist_train.models.network import Network
+from dist_train.runs.folder import Run
 from dist_train.runtime.files import read_tensors
 from dist_train.runtime.stopwatch import Stopwatch
 from dist_train.training.context import JobContext, open_dataset
+from sharding.digests import among
+
+log = logging.getLogger(__name__)
 
 
 class Validation:
@@ -20,8 +25,15 @@ class Validation:
     network: Network
 
     def __init__(self, job: JobContext, stopwatch: Stopwatch) -> None:
-        loader = job.loader(open_dataset("data.val", job.config, job.world))
-        self.evaluation, self.stopwatch = Evaluator(loader, job.dataset.classes, job.world), stopwatch
+        config, run = job.config, Run(job.config.run.dir or "")
+        val = open_dataset("data.val", config, job.world)
+        loader = job.loader(val.decoded_as(job.world.run_on_main(lambda: run.will_decode(job.dataset))))
+        # Only the main rank reads the run folder. Those digests that matter here are few enough to send.
+        seen = job.world.run_on_main(
+            lambda: val.digests[among(val.digests, run.will_have_seen(config, job.dataset))]
+        )
+        self.evaluation = Evaluator(loader, job.dataset.classes, job.world, trained_on=seen)
+        self.stopwatch = stopwatch
 
     def copy(self, network: Network) -> None:
         """Call it before an engine takes `network`."""
@@ -39,4 +51,6 @@ class Validation:
         if not self.evaluation.latest:
             self(read_tensors(model_file))
         assert self.evaluation.latest
+        if note := overlap_note(self.evaluation.latest.summary):
+            log.info(f"data.val: {note}")
         return self.evaluation.latest

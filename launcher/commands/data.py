@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from launcher.commands import data_flags as flags
-from sharding.options import Protocol
+from sharding.errors import UserError
+from sharding.options import Protocol, Reading
 
 
 def inspect(
@@ -48,11 +49,86 @@ def relabel(
     dataset: flags.Source,
     labels: flags.Labels,
     out: flags.Out,
-    classes: Annotated[Path | None, typer.Option(metavar="FILE", help="Classes to add, one a line.")] = None,
+    classes: Annotated[Path | None, typer.Option(metavar="FILE", help="Classes to add or describe.")] = None,
     minus_one: flags.MinusOneMeans = None,
+    blank: flags.BlankMeans = None,
+    image_column: flags.ImageColumn = None,
+    label_column: flags.LabelColumns = None,
+    value_column: flags.ValueColumn = None,
+    class_column: flags.ClassColumns = None,
+    ignore_column: flags.IgnoreColumns = None,
+    tag_separator: flags.TagSeparator = None,
     skip_missing: flags.SkipMissing = False,
 ) -> None:
-    """Add or correct labels. The new data set shares the images of the old one."""
+    """Add or correct labels, or make them unknown. The new data set shares the images of the old one."""
     from sharding.relabel import relabel
 
-    print(relabel(dataset, labels, out, classes, minus_one, skip_missing))
+    columns = (
+        image_column,
+        label_column or (),
+        value_column,
+        class_column or (),
+        ignore_column or (),
+        tag_separator,
+    )
+    print(
+        relabel(dataset, labels, out, classes, Reading(False, minus_one, blank, None, *columns), skip_missing)
+    )
+
+
+def merge(
+    datasets: Annotated[list[str], typer.Argument(metavar="DATASET...", help="Two data sets or more.")],
+    out: flags.Out,
+) -> None:
+    """Join data sets without copying their images. Labels in conflict become unknown."""
+    from sharding.merge import merge
+
+    print(merge(datasets, out))
+
+
+def split(
+    dataset: flags.Source,
+    out_train: Annotated[
+        str, typer.Option(metavar="DATASET", help="A new folder or URL for the training set.")
+    ],
+    out_val: Annotated[str, typer.Option(metavar="DATASET", help="And one for the validation set.")],
+    val_share: Annotated[float, typer.Option(help="The share of the images to hold out.")] = 0.2,
+    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same split.")] = 0,
+) -> None:
+    """Hold out images for validation, without copying them. Duplicates stay together."""
+    from sharding.split import split
+
+    print(*split(dataset, out_train, out_val, val_share, seed), sep="\n")
+
+
+def labels(
+    dataset: flags.Source,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A new .csv or .parquet file.")],
+    classes_out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the classes to this .csv file.")
+    ] = None,
+    positives_only: Annotated[
+        bool, typer.Option("--positives-only", help="Leave the negatives out.")
+    ] = False,
+    overwrite: flags.Overwrite = False,
+) -> None:
+    """Write a data set's known labels as image,label,value."""
+    from dist_train.inference import tables
+    from sharding import label_export
+    from sharding.dataset import Dataset
+
+    tables.check_output(out, overwrite)
+    if classes_out:
+        tables.check_output(classes_out, overwrite, (".csv",))
+        if classes_out.absolute() == out.absolute():
+            raise UserError("--out and --classes-out are the same file. Give two.")
+    opened, count = Dataset.open(dataset), 0
+    with tables.table_writer(out, label_export.label_schema(opened)) as append:
+        for frame in label_export.label_frames(
+            opened, lambda texts: tables.text_column(out, texts), positives_only
+        ):
+            append(frame)
+            count += frame["value"].count()
+    if classes_out:
+        tables.write_table(classes_out, label_export.class_frame(opened))
+    print(f"Wrote {count:,} labels of {len(opened):,} images to {out}")

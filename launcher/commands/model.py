@@ -9,13 +9,15 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from launcher.commands.data_flags import Overwrite
 from sharding.errors import UserError
 
 MAX_SUGGESTIONS = 1_000_000
+FLOAT32 = {"engine.precision": "float32"}
+"""Scores that people keep must not depend on the device, or differ from an export's."""
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="The run.dir of a finished training run.")]
 Data = Annotated[str, Option(metavar="DATASET", help="A data set's folder or URL.")]
 Table = Annotated[Path, Option(metavar="FILE", help="A new .csv or .parquet file.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")]
 Ranks = Annotated[int, Option(min=1, max=256, help="Share the images among this many ranks, one a GPU.")]
 Settings = Annotated[
     list[str] | None,
@@ -48,15 +50,15 @@ def evaluate(
         tables.check_output(per_class, overwrite)
     changes = _changes(settings)
     _spread(ranks)
+    from dist_train.inference.comparison import compare
     from dist_train.inference.trained import open_run
     from launcher.commands.scorecard_text import as_text
 
     with open_run(run, changes) as trained:
-        rival = trained.beside(against, changes) if against else None
-        card = trained.evaluate(data, min_support, threshold)
-        gain = card.gain_over(rival.evaluate(data, min_support, threshold)) if rival else {}
-        if gain is None:
-            raise UserError(f"{run} and {against} have different classes. Evaluate each by itself.")
+        if against:
+            card, gain = compare(trained, trained.beside(against, changes), data, min_support, threshold)
+        else:
+            card, gain = trained.evaluate(data, min_support, threshold), {}
         if per_class and trained.world.is_main:
             tables.write_table(per_class, pl.DataFrame(card.classes, infer_schema_length=None))
         summary = card.summary | gain
@@ -88,7 +90,7 @@ def predict(
     from dist_train.inference.predict import predict
     from dist_train.inference.trained import open_run
 
-    with open_run(run, _changes(settings)) as trained:
+    with open_run(run, FLOAT32 | _changes(settings)) as trained:
         counts = predict(trained, images, out, top_k, threshold)
     skipped = f"; skipped {counts.unreadable:,} unreadable" if counts.unreadable else ""
     print(f"Wrote {counts.rows:,} rows for {counts.images:,} images to {out}{skipped}")
@@ -144,7 +146,9 @@ def export(
     from dist_train.inference.export import export
     from dist_train.inference.trained import load_run
 
-    export(load_run(run, {"engine.device": "cpu"}), out, onnx)
+    differences = export(load_run(run, {"engine.device": "cpu"} | FLOAT32), out, onnx)
+    checks = " and ".join(f"{difference:.4f} under {name}" for name, difference in differences.items())
+    print(f"On test images, the scores are those of `predict` to within {checks}")
     print(f"Wrote {out}. Load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True)")
 
 

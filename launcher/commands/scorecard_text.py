@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from dist_train.evaluation.scorecard import GROUPS
+from dist_train.evaluation.scorecard import GROUPS, overlap_note
 
 
 def as_text(summary: dict[str, Any], rival: Path | None) -> str:
     lines = [
-        "mAP {map:.2f} (95% interval {map_low:.2f} to {map_high:.2f}) on {images:,} images".format(**summary),
+        "mAP {map:.2f} (95% interval {map_low:.2f} to {map_high:.2f}) on {images:,} ".format(**summary)
+        + ("training images" if summary["scored_on_training_images"] else "images"),
+        *filter(None, [overlap_note(summary)]),
         "{classes_scored:,} classes scored, {classes_left_out:,} left out".format(**summary),
     ]
     for group in GROUPS.values():
@@ -24,5 +26,9 @@ def as_text(summary: dict[str, Any], rival: Path | None) -> str:
         lines.append(
             f"Against {rival}: {summary['gain']:+.2f} mAP (95% interval {low:+.2f} to {high:+.2f}), "
             f"{verdict} of this data set"
+        )
+        images = "images that one or both were trained on" if summary["gain_on_training_images"] else "images"
+        lines.append(
+            f"  on the {summary['gain_classes']:,} classes that both have, and {summary['gain_images']:,} {images}"
         )
     return "\n".join(lines)

@@ -12,7 +12,7 @@ from sharding.classes import Class
 from sharding.errors import UserError
 from sharding.importers.class_list import read_classes
 from sharding.importers.json_file import read_json
-from sharding.importers.lookup import AMBIGUOUS, list_images, lookup, plain_paths, text, without_folders
+from sharding.importers.lookup import AMBIGUOUS, lookup, plain_paths, text, without_folders
 from sharding.options import DEFAULTS, Flavour, Options
 from sharding.pairs import pack, settle
 from sharding.summary import Summary
@@ -66,7 +66,7 @@ def shard_coco(
 ) -> Summary:
     """The samples are the images that `labels` lists. `classes` picks some of its categories."""
     return write_dataset(
-        images, lambda: read_coco(labels, flavour, list_images(images), classes, options), out, options
+        images, lambda files: read_coco(labels, flavour, files, classes, options), out, options
     )
 
 
@@ -80,6 +80,7 @@ def read_coco(
     vocabulary = [Class(str(entry.id), entry.name, entry.frequency) for entry in categories]
     chosen = _choose(vocabulary, classes, path)
     summary = Summary(missing=int((found < 0).sum()))
+    summary.note(len(files) - int((found >= 0).sum()), "images left out, as the file does not list them")
 
     image_at = _positions(path, "image", (image.id for image in listed))
     category_at = _positions(path, "category", (entry.id for entry in categories))

@@ -1,32 +1,67 @@
-"""A folder of images and a table of their labels."""
+"""Images and a table of their labels. The images lie in a folder, or inside a Parquet table."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from sharding.importers.class_list import read_classes
-from sharding.importers.label_file import classes_in, read_rows, tabulate
-from sharding.importers.lookup import list_images
-from sharding.options import DEFAULTS, MinusOne, Options
+from sharding.errors import UserError, quoted
+from sharding.importers.annotated import annotations, shard_rows
+from sharding.importers.image_names import ImageNames
+from sharding.importers.label_file import LabelRows
+from sharding.importers.label_table import read_rows
+from sharding.importers.parquet import Parquet, open_parquet
+from sharding.importers.sheet import is_parquet
+from sharding.options import AS_WRITTEN, DEFAULTS, Options, Reading
+from sharding.output import claim
 from sharding.summary import Summary
-from sharding.writer import Annotations, write_dataset
+from sharding.writer import write_annotated
 
 
 def shard_csv(
-    images: Path,
-    labels: Path,
+    images: Path | None,
+    labels: Path | None,
     out: str | Path,
     classes: Path | None = None,
     exhaustive: bool = False,
-    minus_one: MinusOne | None = None,
+    reading: Reading = AS_WRITTEN,
     options: Options = DEFAULTS,
 ) -> Summary:
     """Every image under `images` is a sample. A pair with no row is unknown, or absent if `exhaustive`."""
-
-    def annotate() -> Annotations:
-        names, rows, summary = list_images(images), read_rows(labels), Summary()
-        vocabulary = read_classes(classes) if classes else classes_in(rows)
-        table = tabulate(
-            rows, names, vocabulary, summary, str(images), exhaustive, minus_one, options.skip_missing
+    reading = replace(reading, exhaustive=exhaustive or reading.exhaustive)
+    source = open_parquet(labels) if labels and is_parquet(labels) else labels
+    if isinstance(source, Parquet) and source.image_columns:
+        return _shard_embedded(source, out, classes, reading, options)
+    if not images:
+        raise UserError("--images is missing. Only a Parquet table that holds its images needs none.")
+    if source is not None:
+        return shard_rows(images, partial(read_rows, source, reading=reading), out, classes, reading, options)
+    if not classes or reading != AS_WRITTEN:
+        raise UserError(
+            "--labels is missing. For images without any labels, give just --images and --classes."
         )
-        return Annotations(names, vocabulary, table, summary)
+    return shard_rows(images, lambda *_: LabelRows.of("", [], str), out, classes, reading, options)
 
-    return write_dataset(images, annotate, out, options)
+
+def _shard_embedded(
+    table: Parquet, out: str | Path, classes: Path | None, reading: Reading, options: Options
+) -> Summary:
+    sheet = table.sheet
+    wanted = reading.image_column or ("image" if "image" in table.image_columns else None)
+    columns = [
+        name for name in table.image_columns if wanted is None or name.strip().casefold() == wanted.casefold()
+    ]
+    if len(columns) != 1:
+        raise UserError(
+            f"{sheet.path} has images in {quoted(table.image_columns)}. Pick one with --image-column."
+        )
+    column, *_ = columns
+    others = tuple(name.strip() for name in table.image_columns if name != column)
+    reading = replace(reading, image_column=column.strip(), ignore_columns=(*reading.ignore_columns, *others))
+    with claim(out) as folder, TemporaryDirectory(prefix="softexposure-") as scratch:
+        lines = dict(sheet.frame.select(sheet.column(column.strip()), "line").collect().rows())
+        images = ImageNames(list(lines), str(sheet.path))
+        found = annotations(images, partial(read_rows, table, reading=reading), classes, reading, options)
+        found.files = [str(lines[name]) for name in found.names]
+        table.extract(column, Path(scratch))
+        return write_annotated(folder, Path(scratch), found, options)

@@ -8,7 +8,7 @@ import polars as pl
 from sharding.classes import Class
 from sharding.errors import UserError
 from sharding.importers.hierarchy import Edge, expand
-from sharding.importers.lookup import list_images, look_alikes, plain, text
+from sharding.importers.lookup import look_alikes, plain, text
 from sharding.importers.sheet import open_sheet, reading
 from sharding.labels import LabelTable, Rows
 from sharding.options import DEFAULTS, Options
@@ -19,12 +19,14 @@ from sharding.writer import Annotations, write_dataset
 def shard_folders(
     images: Path, out: str | Path, parents: Path | None = None, options: Options = DEFAULTS
 ) -> Summary:
-    """An image has the class of its top folder and that class's ancestors. All other classes are absent."""
-    return write_dataset(images, lambda: _annotate(images, parents), out, options)
+    """An image has the class of its top folder and that class's ancestors. All other classes are absent.
+
+    An image that lies in several folders has the classes of all.
+    """
+    return write_dataset(images, lambda names: _annotate(images, names, parents), out, options)
 
 
-def _annotate(images: Path, parents: Path | None) -> Annotations:
-    names = list_images(images)
+def _annotate(images: Path, names: list[str], parents: Path | None) -> Annotations:
     if loose := next((name for name in names if "/" not in name), None):
         raise UserError(
             f"{Path(images) / loose} is in no class's folder. Move it into one, or use `shard csv`."
@@ -37,13 +39,12 @@ def _annotate(images: Path, parents: Path | None) -> Annotations:
         np.ones(len(names), np.int64), folders.cast(pl.Enum(ids)).to_physical().to_numpy()
     )
     labels, _ = expand(LabelTable(positives, Rows.empty(len(names)), len(ids), True), ids, edges, len(ids))
-    return Annotations(names, [Class(name, name) for name in ids], labels)
+    return Annotations(names, [Class(name, name) for name in ids], labels, copies_add_classes=True)
 
 
 def _read_parents(path: Path, folders: set[str]) -> list[Edge]:
     sheet = open_sheet(path, {"label", "parent"}.issubset, "the columns label and parent")
     with reading(path):
-        sheet.check_width()
         rows = (
             sheet.frame.select(a=plain(sheet.column("label")), b=plain(sheet.column("parent")))
             .collect()

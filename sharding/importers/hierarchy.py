@@ -37,8 +37,7 @@ def expand(
         settled = settle(statements, len(rows), keep, labels.exhaustive)
         blocks.append(settled.labels)
         conflicts += settled.conflicts
-    positives, negatives = _stack([b.positives for b in blocks]), _stack([b.negatives for b in blocks])
-    return LabelTable(positives, negatives, keep, labels.exhaustive), conflicts
+    return LabelTable.stack(blocks), conflicts
 
 
 def _reachable(ids: Sequence[str], edges: list[Edge]) -> Rows:
@@ -56,8 +55,3 @@ def _reachable(ids: Sequence[str], edges: list[Edge]) -> Rows:
     return Rows.from_lengths(
         np.array([len(row) for row in rows]), np.array([at for row in rows for at in row])
     )
-
-
-def _stack(blocks: list[Rows]) -> Rows:
-    lengths = np.concatenate([np.diff(block.offsets) for block in blocks])
-    return Rows.from_lengths(lengths, np.concatenate([block.classes for block in blocks]))

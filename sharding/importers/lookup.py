@@ -1,6 +1,7 @@
 """Matching the text in annotations to image files and to classes."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -12,8 +13,8 @@ from sharding.images import SUFFIXES, find_images
 AMBIGUOUS = -1
 
 
-def list_images(folder: Path) -> list[str]:
-    names = find_images(folder)
+def list_images(folder: Path, others: Counter[str] | None = None) -> list[str]:
+    names = find_images(folder, others)
     if not names:
         raise UserError(f"{folder} holds no images ({' '.join(sorted(SUFFIXES))}). Check --images.")
     try:

@@ -8,11 +8,11 @@ import polars as pl
 from msgspec import Struct, field
 
 from sharding.classes import Class
-from sharding.errors import UserError
+from sharding.errors import UserError, quoted
 from sharding.importers.class_list import read_classes
 from sharding.importers.hierarchy import Edge, expand
 from sharding.importers.json_file import read_json
-from sharding.importers.lookup import AMBIGUOUS, list_images, lookup, text, without_folders, without_suffix
+from sharding.importers.lookup import AMBIGUOUS, lookup, text, without_folders, without_suffix
 from sharding.importers.sheet import Sheet, open_sheet, reading
 from sharding.options import DEFAULTS, Options
 from sharding.pairs import pack, settle
@@ -42,14 +42,16 @@ def shard_openimages(
 ) -> Summary:
     """The samples are the images under `images` that have a verified row. Missing images are counted."""
     return write_dataset(
-        images, lambda: read_openimages(labels, list_images(images), extras or Extras()), out, options
+        images, lambda files: read_openimages(labels, files, extras or Extras()), out, options
     )
 
 
 def read_openimages(path: Path, files: list[str], extras: Extras) -> Annotations:
     """`files` are the names of the images at hand."""
     columns = {"imageid", "labelname", "confidence"}
-    sheet = open_sheet(path, columns.issubset, "the columns ImageID, Source, LabelName and Confidence")
+    sheet = open_sheet(
+        path, columns.issubset, "the columns ImageID, Source, LabelName and Confidence", published=True
+    )
     edges = _read_hierarchy(extras.hierarchy) if extras.hierarchy else []
     classes = _vocabulary(sheet, extras)
     # A class that is not kept can still imply one that is.
@@ -60,7 +62,9 @@ def read_openimages(path: Path, files: list[str], extras: Extras) -> Annotations
     summary = Summary()
     statements, listed = _read_statements(sheet, images, lookup(text(ids)), len(files), summary)
     del images
+    given = sum(map(len, statements))
     settled = settle(statements, len(files), len(ids))
+    summary.drop(given - settled.labels.stored, "repeated or in conflict")
     kept = np.flatnonzero(listed)
     labels = settled.labels if listed.all() else settled.labels.take(kept)
     summary.conflicts = settled.conflicts
@@ -187,7 +191,9 @@ def _read_hierarchy(path: Path) -> list[Edge]:
 
 
 def _read_rotations(path: Path, images: pl.DataFrame, num_files: int) -> np.ndarray:
-    sheet = open_sheet(path, {"imageid", "rotation"}.issubset, "the columns ImageID and Rotation")
+    sheet = open_sheet(
+        path, {"imageid", "rotation"}.issubset, "the columns ImageID and Rotation", published=True
+    )
     rows = sheet.frame.select("line", key=sheet.column("ImageID"), text=sheet.column("Rotation"))
     rows = rows.filter(~pl.col("text").str.to_lowercase().is_in(["", "nan", "0", "0.0"]))
     with reading(path):
@@ -196,7 +202,7 @@ def _read_rotations(path: Path, images: pl.DataFrame, num_files: int) -> np.ndar
         )
     if len(odd := turned.filter(~pl.col("degrees").is_in([0.0, 90.0, 180.0, 270.0]).fill_null(False))):
         raise UserError(
-            f"{sheet.place(odd['line'][0])}: the Rotation is {odd['text'][0]!r}. "
+            f"{sheet.place(odd['line'][0])}: the Rotation is {quoted(odd['text'][0])}. "
             "Write 0, 90, 180, 270 or nothing."
         )
     turned = turned.join(images.filter(pl.col("at") != AMBIGUOUS), on="key")
