@@ -118,7 +118,7 @@ class Loader:
     ) -> torch.Tensor:
         def on_host(slot: int) -> np.ndarray:
             try:
-                return decode(encoded[ids[slot]], self.size, *views[slot])
+                return decode(encoded[ids[slot]], self.size, *views[slot], self.dataset.decoding)
             except UserError as error:
                 name = self.dataset.names(ids[slot : slot + 1])[0]
                 raise UserError(f"{name} in {self.dataset.location}: {error}") from None

@@ -55,6 +55,7 @@ class TrainedModel:
         self.classes = run.classes()
         """In the order of the scores' columns."""
         self.image_size = config.data.image_size
+        self.decoding = run.decoding()
         precision = hardware.choose_precision(world.device, config.engine.precision)
         weights = read_tensors(run.finished_weights())
         network = factory.create(
@@ -104,7 +105,7 @@ class TrainedModel:
             images.check_file_size(file.stat().st_size)
             if not file.is_file():  # Reading a pipe would wait for ever.
                 raise UserError("not a regular file")
-            return images.decode(file.read_bytes(), self.image_size)
+            return images.decode(file.read_bytes(), self.image_size, decoding=self.decoding)
         except (OSError, UserError) as error:
             raise UserError(f"{file}: {getattr(error, 'strerror', error)}") from None
 
@@ -112,7 +113,9 @@ class TrainedModel:
         return hardware.to_device(np.stack(pixels), self.world.device).permute(0, 3, 1, 2)
 
     def open(self, data: str | Path) -> Dataset:
-        return Dataset.open(data, self.config.data.cache_dir, self.config.data.cache_gb)
+        return Dataset.open(data, self.config.data.cache_dir, self.config.data.cache_gb).decoded_as(
+            self.decoding
+        )
 
     def loader(self, dataset: Dataset) -> Loader:
         data = self.config.data

@@ -45,7 +45,7 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Any, Tensor, int]:
         ids = np.array([range(len(self))[index]])
-        pixels = decode(self.dataset.read(ids)[0], self.image_size)
+        pixels = decode(self.dataset.read(ids)[0], self.image_size, decoding=self.dataset.decoding)
         image = self.transform(Image.fromarray(pixels)) if self.transform else self._normalised(pixels)
         return image, torch.from_numpy(self.dataset.labels.dense(ids)[0]), int(ids[0])
 
