@@ -127,7 +127,7 @@ def _member(name: bytes, content: bytes) -> tuple[bytes, bytes, bytes]:
 
 
 def _find(plan: Plan, at: int) -> tuple[str, os.stat_result | None]:
-    path = f"{plan.root}/{(plan.files or plan.names)[at]}"  # a Path an image would show in the profile
+    path = f"{plan.root}/{(plan.files or plan.names)[at]}"  # as text, since a Path each is slow
     try:
         return path, os.stat(path)  # noqa: PTH116
     except OSError:

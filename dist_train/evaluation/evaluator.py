@@ -69,7 +69,8 @@ class Evaluator:
         support = positives * (classes & (negatives > 0))
         if not support.any():
             raise UserError(
-                f"{where} cannot be scored: no class has both a verified positive and a verified negative. {remedy}"
+                f"{where} cannot be scored: no class has both a verified positive and a verified "
+                f"negative. {remedy}"
             )
         if support.max() < self.min_support:
             raise UserError(

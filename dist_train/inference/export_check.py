@@ -62,14 +62,15 @@ def _run_onnx(path: Path, images: torch.Tensor) -> torch.Tensor:
 
 def _photos(folder: Path) -> list[Path]:
     """JPEGs with detail at every scale, as photos have."""
-    rng, files = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    files: list[Path] = []
     for shape in _SHAPES:
         layers = [
             Image.fromarray(rng.integers(256, size=(side, side, 3), dtype=np.uint8)).resize(shape)
             for side in (3, 3, 12, 48, 192)
         ]
         files.append(folder / f"{len(files)}.jpg")
-        Image.fromarray(np.mean(np.stack(layers), 0).astype(np.uint8)).save(files[-1], quality=90)
+        Image.fromarray(np.mean(np.array(layers), 0).astype(np.uint8)).save(files[-1], quality=90)
     return files
 
 

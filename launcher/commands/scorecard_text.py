@@ -29,6 +29,7 @@ def as_text(summary: dict[str, Any], rival: Path | None) -> str:
         )
         images = "images that one or both were trained on" if summary["gain_on_training_images"] else "images"
         lines.append(
-            f"  on the {summary['gain_classes']:,} classes that both have, and {summary['gain_images']:,} {images}"
+            f"  on the {summary['gain_classes']:,} classes that both have, "
+            f"and {summary['gain_images']:,} {images}"
         )
     return "\n".join(lines)

@@ -178,7 +178,7 @@ def _default_for_unlisted(rows: LabelRows, images: ImageNames, stated: Stated, r
 
 def _states(rows: LabelRows, reading: Reading) -> pl.Expr:
     """Each row's `Value`."""
-    spelled = {}
+    spelled = {"1": int(Value.PRESENT)}  # Polars needs an entry, even if there are no rows.
     for value in rows.frame["value"].unique(maintain_order=True):
         if (found := meaning(value, reading)) is not None:
             spelled[value] = int(found)
@@ -193,7 +193,7 @@ def _states(rows: LabelRows, reading: Reading) -> pl.Expr:
             raise UserError(
                 f"{rows.place(row['line'])}: {quoted(row['label'])} has the value {quoted(value)}. {remedy}"
             )
-    return pl.col("value").replace_strict(spelled, return_dtype=pl.Int8).cast(pl.Int8)
+    return pl.col("value").replace_strict(spelled, return_dtype=pl.Int8)
 
 
 def _match_classes(labels: pl.Series, classes: list[Class]) -> pl.DataFrame:

@@ -21,6 +21,7 @@ from dist_train.runs.folder import Run
 from dist_train.training import jobs
 from sharding import describe
 from sharding.dataset import Dataset
+from sharding.decoding import VERSION_1
 from sharding.errors import UserError
 from sharding.images import decode
 
@@ -91,7 +92,9 @@ def test_the_export_scores_the_same(commands):
         sorted(Path("images").iterdir()),
     )
     config = model.pretrained_cfg
-    pixels = torch.tensor(np.stack([decode(file.read_bytes(), config["input_size"][1]) for file in files]))
+    pixels = torch.tensor(
+        np.stack([decode(file.read_bytes(), config["input_size"][1], decoding=VERSION_1) for file in files])
+    )
     images = ((pixels / 255 - torch.tensor(config["mean"])) / torch.tensor(config["std"])).permute(0, 3, 1, 2)
     (from_onnx,) = onnxruntime.InferenceSession("export/model.onnx").run(
         ["scores"], {"images": images.numpy()}

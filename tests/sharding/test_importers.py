@@ -46,7 +46,8 @@ gone,verification,/m/b,1
     summary = shard_openimages(images, file("l.csv", HEADER + rows), out, extras)
     assert known(out) == {"train_0/0001e59500000000.jpg": {"/m/a": 1, "/m/b": -1}, "0002.jpg": {"/m/c": 1}}
     assert [entry.name for entry in Dataset.open(out).classes] == ["Bat", "Bat", "A, b"]
-    assert (summary.images, summary.missing, summary.dropped, summary.conflicts) == (2, 1, 5, 2)
+    assert (summary.images, summary.missing, summary.dropped, summary.conflicts) == (2, 1, 8, 2)
+    assert summary.positives + summary.negatives + summary.dropped == len(rows.splitlines())
 
 
 def test_the_hierarchy_implies_along_subcategories_only(file):

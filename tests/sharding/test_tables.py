@@ -9,7 +9,7 @@ from sharding.dataset import Dataset
 from sharding.errors import UserError
 from sharding.importers.class_list import read_classes
 from sharding.importers.csv import shard_csv
-from sharding.options import Options
+from sharding.options import Options, Reading
 from sharding.relabel import relabel
 
 HEADER = "image,label,value\n"
@@ -79,7 +79,7 @@ def test_parquet(pictures, tmp_path, out, known, text, kind):
         (CLEAN + "b.jpg,,1\n", r"line 5 has a value but no label"),
         (CLEAN + "b.jpg,dog,1,0\n", r"line 5 has more cells"),
         (CLEAN + 'b.jpg,"dog,1\nb.jpg,cat,1\n', r"quote"),
-        ("image,label\na.jpg,cat\n", r"needs the columns image, label and value"),
+        ("image,value\na.jpg,1\n", r"none of labels"),
         ("image,label,value,Value\n", r"more than one column named value"),
         ("image,cat,cat\n", r"more than one column named cat"),
         ("", r"no header"),
@@ -95,12 +95,14 @@ def test_a_mistake_names_the_file_the_line_and_the_remedy(shard, file, out, text
 
 @pytest.mark.parametrize(("meaning", "expected"), [("absent", {"cat": -1}), ("unknown", {"dog": -1})])
 def test_minus_one_means_what_the_user_says(shard, out, known, meaning, expected):
-    shard(HEADER + "a.jpg,cat,-1\na.jpg,dog,0\n", minus_one=meaning)
+    shard(HEADER + "a.jpg,cat,-1\na.jpg,dog,0\n", reading=Reading(minus_one=meaning))
     assert known(out)["a.jpg"] == expected
 
 
 def test_exhaustive_labels_and_the_order_of_a_class_list(shard, file, out, known):
-    summary = shard(CLEAN, classes=file("classes.txt", "\ufeffdog\r\n\r\nfish, big\r\ncat"), exhaustive=True)
+    summary = shard(
+        CLEAN + "b.jpg,,\n", classes=file("classes.txt", "\ufeffdog\r\n\r\nfish, big\r\ncat"), exhaustive=True
+    )
     assert [entry.id for entry in Dataset.open(out).classes] == ["dog", "fish, big", "cat"]
     assert known(out)["a.jpg"] == {"cat": 1, "dog": -1, "fish, big": -1}
     assert (summary.positives, summary.negatives) == (2, 7)
@@ -172,13 +174,14 @@ def test_relabel_takes_a_filled_in_file_of_suggestions(pictures, file, out, know
 
 
 def test_relabel_keeps_a_set_exhaustive(shard, file, out, known, tmp_path):
-    shard(CLEAN, exhaustive=True)
+    shard(WIDE, exhaustive=True)
     changes = file("new.csv", HEADER + "a.jpg,cat,0\nb.jpg,dog,1\nb.jpg,cat,0\n")
     assert "0 labels added, 2 corrected, 1 confirmed" in str(relabel(out, changes, tmp_path / "new"))
     assert known(tmp_path / "new")["a.jpg"] == {"cat": -1, "dog": -1}
     assert known(tmp_path / "new")["b.jpg"] == {"cat": -1, "dog": 1}
-    with pytest.raises(UserError, match="would count as absent"):
-        relabel(out, changes, tmp_path / "other", file("more.txt", "eel\n"))
+    assert Dataset.open(tmp_path / "new").labels.exhaustive
+    relabel(out, changes, tmp_path / "wider", file("more.txt", "eel\n"))
+    assert known(tmp_path / "wider") == known(tmp_path / "new")  # Nobody has asked about eels.
     with pytest.raises(UserError, match="no value filled in"):
         relabel(out, file("blank.csv", HEADER + "a.jpg,cat,\n"), tmp_path / "other")
 

@@ -167,10 +167,10 @@ def test_5000_batches_keep_few_descriptors_open(drawn, monkeypatch):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
-        images, _ = evaluation._verified(network)
+        chunks = evaluation._verified(network, evaluation.basis.classes)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert images == 5000
+    assert sum(len(chunk.images) for chunk in chunks) == 5000 * evaluation.basis.classes.sum()
     assert max(counts) - min(counts) < 20
 
 

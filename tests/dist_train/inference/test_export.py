@@ -47,8 +47,8 @@ def test_stock_timm_and_onnx_runtime_get_the_scores_of_predict(learnt, command, 
     )  # Pillow and torch round a few pixels differently.
     np.testing.assert_allclose(by_onnx + single, by_timm + by_timm[:1], atol=1e-5)
     contents = {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()}
-    assert set(contents) == {"config.json", "model.safetensors", "model.onnx"}
-    assert json.loads(contents["config.json"])["version"] == 1
+    assert set(contents) == {"config.json", "model.safetensors", "model.onnx", "pixels.py"}
+    assert json.loads(contents["config.json"])["version"] == 2
     assert not any(b"site-packages" in content for content in contents.values())
 
 
