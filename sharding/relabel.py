@@ -8,7 +8,7 @@ import polars as pl
 
 from sharding.classes import unite
 from sharding.dataset import Dataset
-from sharding.errors import UserError
+from sharding.errors import UserError, quoted
 from sharding.importers.class_list import read_classes
 from sharding.importers.image_names import ImageNames
 from sharding.importers.label_file import LabelRows, tabulate
@@ -48,6 +48,11 @@ def relabel(
             )
         images = ImageNames(dataset.names(np.arange(len(dataset))), dataset.location)
         rows = read_rows(labels, images, vocabulary, reading)
+        if rows.unlisted_columns:
+            raise UserError(
+                f"{labels}: the column {quoted(rows.unlisted_columns[0])} is no class of {dataset.location}. "
+                "Add it with --classes, or pass --ignore-column."
+            )
         new = tabulate(
             rows if is_parquet(labels) else _unescaped(rows),
             images,

@@ -36,6 +36,7 @@ class LabelRows:
     classes: list[Class] | None = None  # if the source lists them
     notes: list[str] = field(default_factory=list)
     is_wide: bool = False
+    unlisted_columns: list[str] = field(default_factory=list)  # of values, but not among the classes
     lists_empty_images: bool = False  # whether an image that shows no class would have a row
 
     @classmethod

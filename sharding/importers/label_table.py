@@ -55,7 +55,15 @@ def read_rows(
     used = {layout.image, layout.value, *layout.labels, *layout.classes}
     ignored = [name for at, name in enumerate(sheet.header) if name and at not in used]
     notes = [f"columns ignored: {quoted(ignored)[1:-1]}"] if ignored else []
-    return LabelRows(str(sheet.path), frame, sheet.place, own or None, notes, is_wide=bool(layout.classes))
+    return LabelRows(
+        str(sheet.path),
+        frame,
+        sheet.place,
+        own or None,
+        notes,
+        bool(layout.classes),
+        [sheet.header[at] for at in layout.unlisted],
+    )
 
 
 def _class_columns(sheet: Sheet, layout: Layout, classes: list[Class] | None) -> dict[str, str]:

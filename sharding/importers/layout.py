@@ -12,7 +12,7 @@ from sharding.images import is_image_name
 from sharding.importers.image_names import ImageNames
 from sharding.importers.sheet import Sheet, trimmed
 from sharding.importers.tags import LIST_SEPARATOR
-from sharding.importers.values import BLANKS, is_value
+from sharding.importers.values import BLANKS, is_value, number
 from sharding.options import Reading
 
 _IMAGE = re.compile(r"(image|img|file|photo|picture)(id|name|path|file|filename|index)?|path|fname|name|id")
@@ -32,6 +32,7 @@ class Layout:
     labels: list[int] = field(default_factory=list)
     value: int | None = None
     classes: list[int] = field(default_factory=list)
+    unlisted: list[int] = field(default_factory=list)  # columns of values that are no listed class
 
 
 def is_familiar(name: str) -> bool:
@@ -131,7 +132,8 @@ class _Columns:
         if sheet.has("label") and sheet.has("value") and (label := sheet.position("label")) in named:
             return self.long([label], value)
         if self.listed and value is None and not self.listed <= set(self._text):
-            return Layout(self.image, classes=sorted(self.listed))
+            unlisted = [at for at in self._binary if at in self._filled and at not in self.listed]
+            return Layout(self.image, classes=sorted(self.listed), unlisted=unlisted)
         labels = [at for at in named if at in self._text]
         if labels:
             return self.long(self._one_of(labels), value, asked=False)
@@ -176,7 +178,7 @@ class _Columns:
             value = next((at for at in self._called(_VALUE) if at not in labels), None)
         if value is not None or asked:
             return Layout(self.image, labels, value)
-        others = [at for at in self._binary if at in self._filled]
+        others = [at for at in self.free if at not in labels and self._may_deny(at, labels[0])]
         # Beside an image's one list of tags, such a column is a remark like `is_valid`.
         if len(others) == 1 and is_plural(sheet.header[labels[0]]) and not self._repeats:
             return Layout(self.image, labels)
@@ -187,7 +189,7 @@ class _Columns:
                 _flag("value", sheet, others[0]),
                 _flag("ignore", sheet, others[0]),
             )
-        if others:
+        if others := [at for at in others if at in self._binary]:
             raise _ask(
                 sheet,
                 f"the classes may be those in {quoted(sheet.header[labels[0]])}, or the columns of 0 and 1",
@@ -218,6 +220,29 @@ class _Columns:
             self.sheet,
             "several columns may hold the labels",
             *(_flag("label", self.sheet, at) for at in candidates[:4]),
+        )
+
+    def _may_deny(self, at: int, label: int) -> bool:
+        """Whether reading the column as values could make a label anything but present."""
+        if at not in self._filled:
+            return False
+        rows = self.sheet.frame.filter(self.sheet.column_at(label) != "")
+        rows = rows.select(image=self.sheet.column_at(self.image), cell=self.sheet.column_at(at))
+        cells = rows.select(pl.col("cell").unique()).collect()["cell"]
+        if self._filled[at] >= 0.5:
+            return any(number(cell) != 1 for cell in cells)
+        # Verdicts in other words, or scores, differ between an image's rows, as facts about the image do not.
+        if (
+            len(cells) > 3
+            and not cells.cast(pl.Float64, strict=False).is_between(0, 1).fill_null(False).all()
+        ):
+            return False
+        return (
+            rows.filter(pl.col("cell") != "")
+            .unique()
+            .select(pl.col("image").is_duplicated().any())
+            .collect()
+            .item()
         )
 
     def _called(self, words: re.Pattern[str]) -> list[int]:

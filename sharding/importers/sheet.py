@@ -97,7 +97,7 @@ def open_csv(path: Path, familiar: Callable[[str], bool]) -> Sheet:
         # A title is narrower than the rows, or than the line with familiar names right below it.
         widths = [other.span() for other in below[:1] if any(map(familiar, other.cells))]
         is_title = below and found.span() < max([median_low(other.span() for other in below), *widths])
-        return not is_title or sum(map(familiar, found.cells)) > 2, len(below), found.filled()
+        return not is_title or sum(map(familiar, found.cells)) > 1, len(below), found.filled()
 
     best = max(candidates, key=likelihood, default=None)
     return _open_text(

@@ -7,7 +7,18 @@ import polars as pl
 from sharding.options import Reading
 
 BLANKS = ["", "NaN", "nan", "NA"]  # as Parquet floats, NumPy and R write a missing value
-_WORDS = {"true": 1.0, "yes": 1.0, "y": 1.0, "present": 1.0, "false": 0.0, "no": 0.0, "n": 0.0, "absent": 0.0}
+_WORDS = {
+    "true": 1.0,
+    "yes": 1.0,
+    "y": 1.0,
+    "present": 1.0,
+    "positive": 1.0,
+    "false": 0.0,
+    "no": 0.0,
+    "n": 0.0,
+    "absent": 0.0,
+    "negative": 0.0,
+}
 _UNKNOWN = ("unknown", "?")
 
 

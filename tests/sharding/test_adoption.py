@@ -10,7 +10,7 @@ import pytest
 from sharding.dataset import Dataset
 from sharding.errors import UserError
 from sharding.importers.webdataset import shard_webdataset
-from sharding.options import Options
+from sharding.options import Options, Reading
 
 
 @pytest.fixture
@@ -107,3 +107,48 @@ def test_real_tars(shared, file, out):
     labels, classes = file("l.csv", "image,label,value\n"), file("c.txt", "cat\n")
     assert shard_webdataset([folder / "image1.tar", digits], out, labels, classes).images == 94
     assert len(Dataset.open(out).read(np.arange(94))) == 94
+
+
+def test_members_are_paired_wherever_they_lie_and_whatever_dots_they_have(tar, out, known):
+    images = {"x 1.0.jpg": "cat", "x 1.1.jpg": "dog", "x.jpg": "cat", "x.v2.jpg": "dog", "y.JPG": "dog"}
+    notes = {
+        f"{name[:-4]}.json": {"labels": [label], "score": float("nan")} for name, label in images.items()
+    }
+    members = (
+        dict.fromkeys([*images, "y.depth.png"])
+        | dict(reversed(notes.items()))
+        | {"lost.json": {"labels": "cat"}}
+    )
+    summary = shard_webdataset([tar("a.tar", members)], out)
+    assert known(out) == {name: {label: 1} for name, label in images.items()}
+    assert {"members left out for having no image: 1", "further images of a sample, left out: 1"} < set(
+        summary.notes
+    )
+
+
+def test_an_image_without_its_labels_is_not_taken_for_a_negative(tar, out, known):
+    path = tar(
+        "a.tar",
+        {
+            "a.jpg": None,
+            "a.json": {"labels": ["cat"]},
+            "b.jpg": None,
+            "c.jpg": None,
+            "c.json": {"labels": []},
+        },
+    )
+    with pytest.raises(UserError, match=r"1 of the 3 images.*b\.jpg.*--unlisted"):
+        shard_webdataset([path], out, reading=Reading(exhaustive=True))
+    shard_webdataset([path], out, reading=Reading(exhaustive=True, unlisted="skip"))
+    assert known(out) == {"a.jpg": {"cat": 1}, "c.jpg": {"cat": -1}}
+    assert len(set(Dataset.open(out).read(np.arange(2)))) == 2
+
+
+@pytest.mark.parametrize("names", [["0", "1"], ["dog", "cat"]])
+def test_cls_members(tar, file, out, known, names):
+    path = tar(
+        "a.tar",
+        {"a.cls": b"1\n", "a.jpg": None, "b.jpg": None, "b.cls": b"0 1", "c.jpg": None, "c.cls": b"-1"},
+    )
+    shard_webdataset([path], out, classes=file("c.txt", "\n".join(names)) if "cat" in names else None)
+    assert known(out) == {"a.jpg": {names[1]: 1}, "b.jpg": dict.fromkeys(names, 1), "c.jpg": {}}

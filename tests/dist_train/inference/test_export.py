@@ -1,4 +1,5 @@
 import json
+import runpy
 import subprocess
 import sys
 
@@ -68,3 +69,31 @@ def test_a_folder_with_files_is_left_alone(learnt, command, tmp_path):
     with pytest.raises(UserError, match="exists already"):
         command("export", learnt.run, "--out", tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_exports_own_reader_follows_the_runs_rules(job, command, tmp_path):
+    rng, images = np.random.default_rng(0), tmp_path / "images"
+    images.mkdir()
+    for name, peak in ("bright.png", 4095), ("dim.png", 900):
+        Image.fromarray(rng.integers(peak, size=(40, 40), dtype=np.uint16)).save(images / name)
+    (turned := Image.Exif())[0x0112] = 6
+    for name, size in ("photo.jpg", (100, 150)), ("large.jpg", (1100, 700)):
+        Image.fromarray(rng.integers(256, size=(40, 40, 3), dtype=np.uint8)).resize(size).save(
+            images / name, exif=turned
+        )
+    (tmp_path / "l.csv").write_text("image,label\nbright.png,mass\nphoto.jpg,scar\n")
+    command("shard", "csv", "--images", images, "--labels", tmp_path / "l.csv", "--out", tmp_path / "set")
+    job.train({"loss.name": "fe", "data.train": tmp_path / "set", "data.val": None})
+    assert "under timm" in command("export", job.folder, "--out", tmp_path / "model", "--no-onnx").stdout
+    load_image, trained = runpy.run_path(tmp_path / "model/pixels.py")["load_image"], load_run(job.folder)
+    for file in images.iterdir():
+        theirs = np.asarray(load_image(file).resize((32, 32), Image.Resampling.BILINEAR), int)
+        assert np.abs(theirs - trained.read(file)).max() <= 2, file.name
+    assert trained.read(images / "dim.png").mean() == pytest.approx(255 * 450 / 4095, abs=2)
+
+
+def test_an_export_that_is_another_model_is_not_written(learnt, command, tmp_path, monkeypatch):
+    monkeypatch.setattr("dist_train.inference.export._model_args", lambda *_: {"act_layer": "tanh"})
+    with pytest.raises(UserError, match="failed its check"):
+        command("export", learnt.run, "--out", tmp_path / "model", "--no-onnx")
+    assert not (tmp_path / "model").exists()
