@@ -1,5 +1,7 @@
 """The `softexposure` command."""
 
+import io
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -76,5 +78,7 @@ def _begin(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Summaries hold users' names, which a locale may lack.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with reported():
         app(prog_name="softexposure")

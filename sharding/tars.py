@@ -110,7 +110,7 @@ def _load(plan: Plan, at: int) -> _Sample:
             return _Sample(stamp)
         reason = error.strerror if isinstance(error, OSError) else error
         raise UserError(
-            f"{plan.names[at] if plan.files else path}: {reason}. Replace the file, or pass --skip-unreadable."
+            f"{plan.names[at] if plan.files else path}: {reason}. Replace it, or pass --skip-unreadable."
         ) from None
     # The key is a number because WebDataset splits names at dots. Labels stay out: masks must hide them.
     about = json.dumps({"name": plan.names[at]}).encode()

@@ -83,7 +83,7 @@ class Run:
 
     def will_decode(self, dataset: Dataset) -> Decoding:
         """`decoding` after training on `dataset`."""
-        return self.decoding() if self.has_progress() else dataset.decoding
+        return self.decoding() if self.description.exists() and self.has_progress() else dataset.decoding
 
     def finished_weights(self) -> Path:
         self.describe()

@@ -20,7 +20,7 @@ _LABEL = re.compile(
     r"(finding|attribute)?(label|class|tag|category|categorie|attribute)(e?s)?(name|id)?s?\d*"
 )
 _VALUE = re.compile(r"value|present|presence|confidence|score|probability")
-_INDEX = re.compile(r"|id|index|unnamed:\d+|indexlevel\d+")
+_ASIDE = re.compile(r"|id|index|unnamed:\d+|indexlevel\d+|(note|remark|comment)s?|split")
 _SAMPLE_CELLS = 1 << 18
 
 
@@ -124,7 +124,7 @@ class _Columns:
     ) -> None:
         self.sheet, self.image, self.is_class = sheet, image, is_class
         self.listed = {at for at in free if is_class and is_class(sheet.header[at])}
-        self.free = [at for at in free if at in self.listed or not _INDEX.fullmatch(_word(sheet.header[at]))]
+        self.free = [at for at in free if at in self.listed or not _ASIDE.fullmatch(_word(sheet.header[at]))]
 
     def unaided(self, value: int | None) -> Layout:
         sheet = self.sheet

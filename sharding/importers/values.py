@@ -52,4 +52,7 @@ def number(cell: str) -> float | None:
 
 def is_value(cells: pl.Expr) -> pl.Expr:
     """Whether each cell has a meaning under some flags."""
-    return cells.str.contains(r"^[+-]?[01]([.,]0*)?$") | cells.str.to_lowercase().is_in([*_WORDS, *_UNKNOWN])
+    numbers = cells.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+    return numbers.is_in([1.0, 0.0, -1.0]).fill_null(False) | cells.str.to_lowercase().is_in(
+        [*_WORDS, *_UNKNOWN]
+    )

@@ -137,6 +137,14 @@ def test_relabel_withdraws_a_label(make, file, out, known, exhaustive):
     assert "labels made unknown: 2" in summary.notes
 
 
+def test_relabel_passes_over_no_new_column(make, file, out, known):
+    source, more = make("set", "image,owl,elk\na.jpg,1,0\n"), file("new.csv", "image,owl,yak\na.jpg,0,1e0\n")
+    with pytest.raises(UserError, match=r"'yak' is no class.*--classes"):
+        relabel(source, more, out)
+    relabel(source, more, out, file("new.txt", "yak"))
+    assert known(out) == {"a.jpg": {"owl": -1, "elk": -1, "yak": 1}}
+
+
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 @pytest.mark.parametrize("exhaustive", [False, True])
 def test_labels_writes_what_shard_reads(make, tmp_path, out, known, suffix, exhaustive):

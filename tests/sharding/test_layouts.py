@@ -47,6 +47,7 @@ ONE_READING = {
     ),
     "a value of another name": table("photo,species,confidence", [(*row, "1.0") for row in LONG]),
     "a note of two lines": table("image,label,value,note", [(*row, 1, "dim,\nblurred") for row in LONG]),
+    "a column of remarks": table("Bild,Tier,Remarks", [(*row, "dim") for row in LONG]),
     "inches": "image,label,value,note\n" + "".join(f'{a},{b},1,5" wide\n' for a, b in LONG),
     "spaces": cells(" ".join, name=lambda image: image[0]),
     "commas": cells(", ".join, "shot,animals"),
@@ -170,6 +171,11 @@ def test_a_refusal_is_short_and_names_the_cause(shard, text, message):
     with pytest.raises(UserError, match=message) as caught:
         shard(text)
     assert len(str(caught.value)) < 600
+
+
+def test_verdicts_in_other_words_are_not_all_taken_for_present(shard):
+    with pytest.raises(UserError, match=r"--value-column 'seen'.*--ignore-column"):
+        shard("image,label,seen\na,owl,ja\na,elk,nein\n")
 
 
 @pytest.mark.parametrize("reading", [{"blank": "absent"}, {"exhaustive": True}])

@@ -97,3 +97,12 @@ def test_an_export_that_is_another_model_is_not_written(learnt, command, tmp_pat
     with pytest.raises(UserError, match="failed its check"):
         command("export", learnt.run, "--out", tmp_path / "model", "--no-onnx")
     assert not (tmp_path / "model").exists()
+
+
+def test_a_model_from_a_folder_keeps_its_arguments(job, command, tmp_path):
+    (folder := tmp_path / "source").mkdir()
+    described = {"architecture": "test_resnet", "model_args": {"act_layer": "tanh"}, "pretrained_cfg": {}}
+    (folder / "config.json").write_text(json.dumps(described))
+    job.train({"model.name": f"local-dir:{folder}", "loss.name": "fe", "train.epochs": 1, "data.val": None})
+    command("export", job.folder, "--out", tmp_path / "model", "--no-onnx")
+    assert json.loads((tmp_path / "model/config.json").read_text())["model_args"] == {"act_layer": "tanh"}

@@ -76,10 +76,11 @@ def pictures(page, selector):
 
 def test_a_report_shows_everything_and_names_stay_text(learnt, view):
     page = view(learnt.run)
-    assert page.inner_text(".headline") == f"{json.loads((learnt.run / 'eval.json').read_text())['map']:.1f}"
+    score = json.loads((learnt.run / "eval.json").read_text())["map"]
+    assert page.inner_text(".headline") == f"{score:.1f} on training images"
     assert (pictures(page, ".charts"), pictures(page, ".suggestions")) == (6, 12)
     assert pictures(page, ".errors") >= 12
-    assert page.locator(".note").count() == 0
+    assert "trained on all of these images" in page.locator(".note").inner_text()
     assert "known positives" in page.inner_text(".belief")
     assert set(zip(column(page, 2), column(page, 1), strict=True)) == set(learnt.classes)
     assert set(page.locator(".card p b").all_text_contents()) <= {name for _, name in learnt.classes}
@@ -111,7 +112,7 @@ def test_a_run_folder_alone_is_enough(learnt, moved, view):
     notes = " ".join(page.locator(".note").all_text_contents())
     assert all(words in notes for words in ("<b>moved", "no longer where it was", "read only when named"))
     page = view(moved.folder, "--data", learnt.val, "--train", learnt.partial)
-    assert (page.locator(".note").count(), pictures(page, ".suggestions")) == (0, 12)
+    assert (page.locator(".note").count(), pictures(page, ".suggestions")) == (1, 12)
 
 
 def test_a_running_job_has_curves(moved, view):
