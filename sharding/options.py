@@ -7,7 +7,18 @@ from typing import Literal
 Flavour = Literal["coco", "coco-panoptic", "lvis"]
 Meaning = Literal["absent", "unknown"]
 Unlisted = Literal["skip", "absent", "unknown"]
-Protocol = Literal["paper", "random", "per-class", "single-positive"]
+Protocol = Literal[
+    "paper",
+    "random",
+    "per-class",
+    "single-positive",
+    "positives",
+    "spot-check",
+    "obvious",
+    "proposed",
+    "likeliest",
+    "merged",
+]
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ from torch import nn
 
 from dist_train.inference.export_check import check_export
 from dist_train.inference.trained import TrainedModel
-from dist_train.models import factory
-from dist_train.runtime.files import read_json, write_json, write_tensors
+from dist_train.runtime.files import write_json, write_tensors
 from sharding import pixels
 from sharding.atomic import PARTIAL
 from sharding.errors import UserError
@@ -64,18 +63,12 @@ def _describe(trained: TrainedModel, source: dict[str, Any]) -> dict[str, Any]:
         "num_classes": len(trained.classes),
         "label_names": [entry.id for entry in trained.classes],
         "label_descriptions": {entry.id: entry.name for entry in trained.classes},
-        "model_args": _model_args(trained.config.model.name, size),
-        "decoding": vars(trained.run.decoding()),
+        "model_args": trained.architecture.model_args,
+        "decoding": vars(trained.decoding),
         "pretrained_cfg": {key: source[key] for key in inherited if key in source}
         | {"input_size": [3, size, size], "interpolation": "bilinear", "crop_mode": "squash", "crop_pct": 1.0}
         | {"num_classes": len(trained.classes), "custom_load": False},
     }
-
-
-def _model_args(name: str, size: int) -> dict[str, Any]:
-    folder = name.removeprefix("local-dir:")
-    stored = read_json(Path(folder, "config.json")).get("model_args", {}) if folder != name else {}
-    return stored | factory.size_arguments(name, size)
 
 
 class _WithScores(nn.Module):

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from dist_train import load_run
+from dist_train.inference import export
 from sharding.errors import UserError
 
 STOCK = """
@@ -93,7 +94,8 @@ def test_the_exports_own_reader_follows_the_runs_rules(job, command, tmp_path):
 
 
 def test_an_export_that_is_another_model_is_not_written(learnt, command, tmp_path, monkeypatch):
-    monkeypatch.setattr("dist_train.inference.export._model_args", lambda *_: {"act_layer": "tanh"})
+    describe, other = export._describe, {"model_args": {"act_layer": "tanh"}}
+    monkeypatch.setattr(export, "_describe", lambda *given: describe(*given) | other)
     with pytest.raises(UserError, match="failed its check"):
         command("export", learnt.run, "--out", tmp_path / "model", "--no-onnx")
     assert not (tmp_path / "model").exists()
@@ -105,4 +107,4 @@ def test_a_model_from_a_folder_keeps_its_arguments(job, command, tmp_path):
     (folder / "config.json").write_text(json.dumps(described))
     job.train({"model.name": f"local-dir:{folder}", "loss.name": "fe", "train.epochs": 1, "data.val": None})
     command("export", job.folder, "--out", tmp_path / "model", "--no-onnx")
-    assert json.loads((tmp_path / "model/config.json").read_text())["model_args"] == {"act_layer": "tanh"}
+    assert json.loads((tmp_path / "model/config.json").read_text())["model_args"]["act_layer"] == "tanh"
