@@ -1,5 +1,7 @@
 """The `softexposure` command."""
 
+import io
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -13,7 +15,14 @@ from sharding.errors import reported
 # In the order of use, which is that of `--help`.
 COMMANDS: dict[str, dict[str, Callable[..., None] | typer.Typer]] = {
     "Try it": {"demo": train.demo, "doctor": cluster.doctor},
-    "Prepare data": {"shard": shard.app, "inspect": data.inspect, "mask": data.mask},
+    "Prepare data": {
+        "shard": shard.app,
+        "inspect": data.inspect,
+        "split": data.split,
+        "merge": data.merge,
+        "labels": data.labels,
+        "mask": data.mask,
+    },
     "Train": {
         "train": train.train,
         "keys": train.keys,
@@ -69,5 +78,7 @@ def _begin(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Summaries hold users' names, which a locale may lack.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with reported():
         app(prog_name="softexposure")

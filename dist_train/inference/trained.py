@@ -58,6 +58,7 @@ class TrainedModel:
         self.classes = run.classes()
         """In the order of the scores' columns."""
         self.image_size = config.data.image_size
+        self.decoding = run.decoding()
         precision = hardware.choose_precision(world.device, config.engine.precision)
         weights = read_tensors(run.finished_weights())
         network = stored_network(run, config, len(self.classes), precision)
@@ -82,8 +83,12 @@ class TrainedModel:
         return np.concatenate(scores)
 
     def evaluate(self, data: str | Path, min_support: int = 1, threshold: float = 0.5) -> Scorecard:
-        loader = self.loader(self.open(data))
-        return Evaluator(loader, self.classes, self.world, min_support, threshold).scorecard(self.network)
+        return self.evaluator(data, min_support, threshold).scorecard(self.network)
+
+    def evaluator(self, data: str | Path, min_support: int, threshold: float) -> Evaluator:
+        dataset = self.open(data)
+        seen = self.run.trained_on(dataset)
+        return Evaluator(self.loader(dataset), self.classes, self.world, min_support, threshold, seen)
 
     def beside(self, folder: str | Path, settings: Mapping[str, Any]) -> "TrainedModel":
         """Another run's model, on the same ranks."""
@@ -102,7 +107,7 @@ class TrainedModel:
             images.check_file_size(file.stat().st_size)
             if not file.is_file():  # Reading a pipe would wait for ever.
                 raise UserError("not a regular file")
-            return images.decode(file.read_bytes(), self.image_size)
+            return images.decode(file.read_bytes(), self.image_size, decoding=self.decoding)
         except (OSError, UserError) as error:
             raise UserError(f"{file}: {getattr(error, 'strerror', error)}") from None
 
@@ -110,7 +115,9 @@ class TrainedModel:
         return hardware.to_device(np.stack(pixels), self.world.device).permute(0, 3, 1, 2)
 
     def open(self, data: str | Path) -> Dataset:
-        return Dataset.open(data, self.config.data.cache_dir, self.config.data.cache_gb)
+        return Dataset.open(data, self.config.data.cache_dir, self.config.data.cache_gb).decoded_as(
+            self.decoding
+        )
 
     def loader(self, dataset: Dataset) -> Loader:
         """For `logits`. Where training has cached the trunk's tokens of these images, it gives those."""

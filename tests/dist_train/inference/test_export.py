@@ -1,4 +1,5 @@
 import json
+import runpy
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from dist_train import load_run
+from dist_train.inference import export
 from sharding.errors import UserError
 
 STOCK = """
@@ -47,8 +49,8 @@ def test_stock_timm_and_onnx_runtime_get_the_scores_of_predict(learnt, command, 
     )  # Pillow and torch round a few pixels differently.
     np.testing.assert_allclose(by_onnx + single, by_timm + by_timm[:1], atol=1e-5)
     contents = {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()}
-    assert set(contents) == {"config.json", "model.safetensors", "model.onnx"}
-    assert json.loads(contents["config.json"])["version"] == 1
+    assert set(contents) == {"config.json", "model.safetensors", "model.onnx", "pixels.py"}
+    assert json.loads(contents["config.json"])["version"] == 2
     assert not any(b"site-packages" in content for content in contents.values())
 
 
@@ -68,3 +70,41 @@ def test_a_folder_with_files_is_left_alone(learnt, command, tmp_path):
     with pytest.raises(UserError, match="exists already"):
         command("export", learnt.run, "--out", tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_exports_own_reader_follows_the_runs_rules(job, command, tmp_path):
+    rng, images = np.random.default_rng(0), tmp_path / "images"
+    images.mkdir()
+    for name, peak in ("bright.png", 4095), ("dim.png", 900):
+        Image.fromarray(rng.integers(peak, size=(40, 40), dtype=np.uint16)).save(images / name)
+    (turned := Image.Exif())[0x0112] = 6
+    for name, size in ("photo.jpg", (100, 150)), ("large.jpg", (1100, 700)):
+        Image.fromarray(rng.integers(256, size=(40, 40, 3), dtype=np.uint8)).resize(size).save(
+            images / name, exif=turned
+        )
+    (tmp_path / "l.csv").write_text("image,label\nbright.png,mass\nphoto.jpg,scar\n")
+    command("shard", "csv", "--images", images, "--labels", tmp_path / "l.csv", "--out", tmp_path / "set")
+    job.train({"loss.name": "fe", "data.train": tmp_path / "set", "data.val": None})
+    assert "under timm" in command("export", job.folder, "--out", tmp_path / "model", "--no-onnx").stdout
+    load_image, trained = runpy.run_path(tmp_path / "model/pixels.py")["load_image"], load_run(job.folder)
+    for file in images.iterdir():
+        theirs = np.asarray(load_image(file).resize((32, 32), Image.Resampling.BILINEAR), int)
+        assert np.abs(theirs - trained.read(file)).max() <= 2, file.name
+    assert trained.read(images / "dim.png").mean() == pytest.approx(255 * 450 / 4095, abs=2)
+
+
+def test_an_export_that_is_another_model_is_not_written(learnt, command, tmp_path, monkeypatch):
+    describe, other = export._describe, {"model_args": {"act_layer": "tanh"}}
+    monkeypatch.setattr(export, "_describe", lambda *given: describe(*given) | other)
+    with pytest.raises(UserError, match="failed its check"):
+        command("export", learnt.run, "--out", tmp_path / "model", "--no-onnx")
+    assert not (tmp_path / "model").exists()
+
+
+def test_a_model_from_a_folder_keeps_its_arguments(job, command, tmp_path):
+    (folder := tmp_path / "source").mkdir()
+    described = {"architecture": "test_resnet", "model_args": {"act_layer": "tanh"}, "pretrained_cfg": {}}
+    (folder / "config.json").write_text(json.dumps(described))
+    job.train({"model.name": f"local-dir:{folder}", "loss.name": "fe", "train.epochs": 1, "data.val": None})
+    command("export", job.folder, "--out", tmp_path / "model", "--no-onnx")
+    assert json.loads((tmp_path / "model/config.json").read_text())["model_args"]["act_layer"] == "tanh"
