@@ -1,5 +1,7 @@
 """What a user would do instead. Each takes two exposure stages, and yields logits for the second's images."""
 
+import functools
+
 import numpy as np
 import timm
 import torch
@@ -9,11 +11,28 @@ from torch.nn.functional import normalize
 
 from benchmarks import stock
 from benchmarks.accuracy_cases import SMALL
+from dist_train.exposure.names import TEMPLATES
+from dist_train.models import vision_language
+from dist_train.runtime import hardware
 
 
 def zero_shot(train, val):
-    """Cosines between the whole image and the class names, in the product's prompts."""
-    yield _features(val) @ normalize(train.names.cpu()).T
+    """Cosines between the whole image and the class names, in the best of five prompts or their mean.
+
+    That one is chosen on the validation set, which favours this peer.
+    """
+    prompts = _prompts(train.config.exposure.backbone, tuple(entry.name for entry in train.dataset.classes))
+    for texts in (*prompts, normalize(sum(prompts))):
+        yield _features(val) @ texts.T
+
+
+@functools.cache
+def _prompts(backbone, names):
+    encode = vision_language.find(backbone).text_encoder(
+        stock.DEVICE, hardware.choose_precision(stock.DEVICE)
+    )
+    templates = (*TEMPLATES, "this is a photo of {}.", "there is a {} in the scene.")
+    return [encode([template.format(name) for name in names]).cpu() for template in templates]
 
 
 def scikit_learn(train, val):

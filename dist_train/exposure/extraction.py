@@ -108,6 +108,7 @@ def _inputs(dataset: Dataset, network: Network, weights: Mapping[str, Tensor], s
         "architecture": [architecture.name, architecture.model_args],
         "weights": digest.hexdigest(),
         "image_size": size,
+        "decoding": vars(dataset.decoding),
         "precision": str(network.precision),
     }
 

@@ -100,7 +100,7 @@ class _Training:
     def prepare_validation(self, network: Network) -> None:
         if self.validation:
             evaluator = self.validation.evaluation
-            evaluator.loader = _loader(self.job, evaluator.dataset, network, self.stopwatch)
+            evaluator.loader = _loader(self.job, evaluator.loader.dataset, network, self.stopwatch)
             self.validation.copy(network)
 
     def take_steps(self) -> int:
