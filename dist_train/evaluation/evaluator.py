@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dist_train.evaluation import scorecard
+from dist_train.evaluation import metrics, scorecard
 from dist_train.evaluation.scorecard import Basis, Entries, Scorecard
 from dist_train.models.folding import for_inference
 from dist_train.models.network import Network
@@ -30,18 +30,20 @@ class Evaluator:
         model_classes: Sequence[Class],
         world: World,
         min_support: int = 1,
-        threshold: float = 0.5,
+        threshold: float | np.ndarray = 0.5,
         trained_on: np.ndarray | None = None,
     ) -> None:
         """A class counts if the model has it, and it has `min_support` verified positives and a negative.
 
         Images with a digest in `trained_on` are left out, unless there are no others.
+        `threshold` is one score, or a score for each of `model_classes`.
         """
-        if not 0 < threshold < 1:
-            raise UserError(f"The threshold {threshold} is not between 0 and 1. Give one such as 0.5.")
-        self.loader, self.world, self.dataset, self.threshold = loader, world, loader.dataset, threshold
+        if not isinstance(threshold, np.ndarray):
+            metrics.check_threshold(threshold)
+        self.loader, self.world, self.dataset = loader, world, loader.dataset
         self.min_support = min_support
         self.columns = model_columns(self.dataset, model_classes)
+        self.threshold = threshold[self.columns] if isinstance(threshold, np.ndarray) else threshold
         self.seen = None if trained_on is None else among(self.dataset.digests, trained_on)
         self.basis = self.basis_for(self.columns >= 0, self.seen)
         self.latest: Scorecard | None = None

@@ -6,10 +6,14 @@ import numpy as np
 import torch
 from torch.nn.functional import embedding_bag
 
+from sharding.errors import UserError
+
 REPLICATES = 200
 MAX_WEIGHTS = 1 << 24
 """Bootstrap weights held at once."""
 NORMAL_95 = 1.96
+RECALLS = np.arange(1, 11) / 10
+"""Where a precision-recall curve is read."""
 
 
 def average_precision(scores: np.ndarray, present: np.ndarray) -> float:
@@ -31,6 +35,40 @@ def class_precisions(classes: np.ndarray, scores: np.ndarray, present: np.ndarra
         if 0 < np.count_nonzero(truths) < len(truths):
             precisions[number] = average_precision(scores[own], truths)
     return precisions
+
+
+def chance_precisions(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+    """[C] expected AP of a random ranking: the share of positives, and a little more in a short list.
+
+    Bestgen, "Exact expected average precision of the random baseline for system evaluation" (2015).
+    """
+    total = np.maximum(positives + negatives, 2)
+    harmonic = torch.special.digamma(torch.from_numpy(total + 1.0)).numpy() + np.euler_gamma
+    return (positives - 1 + negatives * harmonic / total) / (total - 1)
+
+
+def class_curves(classes: np.ndarray, scores: np.ndarray, present: np.ndarray, count: int) -> np.ndarray:
+    """[count, RECALLS] precisions at the highest threshold that reaches each recall; NaN without positives."""
+    curves = np.full((count, len(RECALLS)), np.nan)
+    for number, own in enumerate(_by_class(classes, count)):
+        everything, positives = np.sort(scores[own]), np.sort(scores[own][present[own]])
+        if len(positives):
+            cuts = positives[-np.ceil((RECALLS * len(positives)).round(6)).astype(int)]
+            correct, accepted = (len(part) - np.searchsorted(part, cuts) for part in (positives, everything))
+            curves[number] = correct / accepted
+    return curves
+
+
+def check_threshold(threshold: float | None) -> None:
+    if threshold is not None and not 0 < threshold < 1:
+        raise UserError(f"The threshold {threshold} is not between 0 and 1. Give one such as 0.5.")
+
+
+def logits_of(thresholds: float | np.ndarray, count: int) -> np.ndarray:
+    """[count] logits of one score, or of a score for each class. No logit reaches that of 1."""
+    scores = np.broadcast_to(np.asarray(thresholds, np.float64), count)
+    with np.errstate(divide="ignore"):
+        return np.log(scores / (1 - scores)).round(7)
 
 
 def precision_recall_f1(

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +16,8 @@ from sharding.dataset import Dataset
 GROUPS = {"r": "rare", "c": "common", "f": "frequent"}
 GROUP_LIMITS = (10, 100)
 """LVIS's: the most positives of a rare class, and of a common one."""
-ERRORS = 12
-"""Of each kind."""
+ERROR_CANDIDATES = 20
+"""How far down a class's errors to look for an image that no other class has taken."""
 
 
 class Entries(NamedTuple):
@@ -51,11 +51,13 @@ class Scorecard:
     classes: list[dict[str, Any]]
     """A row for each class of the data set. The metrics of one that is left out are None."""
     errors: list[dict[str, Any]]
-    """The verified labels that the model contradicts most."""
+    """The verified labels that the model contradicts most, worst first: one a class and kind."""
     replicates: list[float]
     """Of mAP, from the bootstrap."""
     data: dict[str, str]
     """The data set's location and fingerprints."""
+    curves: dict[str, list[int]] = field(default_factory=dict)
+    """By the id of a scored class, its precision in percent at each of `metrics.RECALLS`."""
 
     def save(self, run: Run) -> None:
         write_json(run.details, vars(self))
@@ -101,8 +103,8 @@ def overlap_note(summary: dict[str, Any]) -> str | None:
     return None
 
 
-def score(entries: Entries, dataset: Dataset, basis: Basis, threshold: float) -> Scorecard:
-    """Of the `entries` that lie within `basis`."""
+def score(entries: Entries, dataset: Dataset, basis: Basis, threshold: float | np.ndarray) -> Scorecard:
+    """Of the `entries` that lie within `basis`. `threshold` is one score, or one for each class."""
     count, scored, positives, negatives = (
         len(dataset.classes),
         basis.classes,
@@ -111,14 +113,16 @@ def score(entries: Entries, dataset: Dataset, basis: Basis, threshold: float) ->
     )
     if not (within := basis.images[entries.images] & scored[entries.classes]).all():
         entries = Entries(*(column[within] for column in entries))
-    said = entries.logits >= np.log(threshold / (1 - threshold))
+    said = entries.logits >= metrics.logits_of(threshold, count)[entries.classes]
     correct, accepted = (
         np.bincount(entries.classes[which], minlength=count) for which in (said & entries.present, said)
     )
     rates = metrics.precision_recall_f1(correct, accepted, positives)
     columns = {
-        "ap": metrics.class_precisions(entries.classes, entries.logits, entries.present, count)
+        "ap": metrics.class_precisions(entries.classes, entries.logits, entries.present, count),
     } | rates
+    columns["ap_chance"] = metrics.chance_precisions(positives, negatives)
+    curves = metrics.class_curves(entries.classes, entries.logits, entries.present, count)
     pooled = metrics.precision_recall_f1(*(counts[scored].sum() for counts in (correct, accepted, positives)))
     groups = _groups(dataset.classes, positives)
     replicates = 100 * metrics.bootstrap(*entries, scored)
@@ -131,6 +135,7 @@ def score(entries: Entries, dataset: Dataset, basis: Basis, threshold: float) ->
     low, high = metrics.interval(estimate, replicates)
     summary: dict[str, Any] = {
         "map": estimate,
+        "map_chance": mean("ap_chance"),
         "images": int(basis.images.sum()),
         "images_left_out": int((~basis.images).sum()),
         "scored_on_training_images": basis.trained_on,
@@ -142,7 +147,9 @@ def score(entries: Entries, dataset: Dataset, basis: Basis, threshold: float) ->
     for group in GROUPS.values():
         among = scored & (groups == group)
         summary |= {f"map_{group}": mean("ap", among), f"classes_{group}": int(among.sum())}
-    summary |= {"threshold": threshold} | {name: mean(name) for name in rates}
+        summary[f"map_{group}_chance"] = mean("ap_chance", among)
+    summary["threshold"] = None if isinstance(threshold, np.ndarray) else threshold
+    summary |= {name: mean(name) for name in rates}
     summary |= {f"micro_{name}": 100 * float(value) for name, value in pooled.items()}
     rows = [
         {"label": entry.id, "name": entry.name, "group": str(groups[at])}
@@ -151,7 +158,15 @@ def score(entries: Entries, dataset: Dataset, basis: Basis, threshold: float) ->
         for at, entry in enumerate(dataset.classes)
     ]
     return Scorecard(
-        summary, rows, _worst(entries, dataset), replicates.tolist(), identify(dataset, basis.images)
+        summary,
+        rows,
+        _worst(entries, dataset),
+        replicates.tolist(),
+        identify(dataset, basis.images),
+        {
+            dataset.classes[at].id: np.rint(100 * curves[at]).astype(int).tolist()
+            for at in np.flatnonzero(scored)
+        },
     )
 
 
@@ -163,19 +178,27 @@ def _groups(classes: Sequence[Class], positives: np.ndarray) -> np.ndarray:
 
 
 def _worst(entries: Entries, dataset: Dataset) -> list[dict[str, Any]]:
-    """One a class and kind at most, or the commonest class would supply them all."""
-    errors = []
+    """One a class and kind at most, and each image once, or one class or one photo would supply them all."""
+    chosen, images = [], set()
     for present, sign in ((False, 1), (True, -1)):
         wrong = np.flatnonzero((entries.present == present) & (sign * entries.logits > 0))
         wrong = wrong[np.lexsort((entries.images[wrong], -sign * entries.logits[wrong]))]
-        for at in wrong[np.sort(np.unique(entries.classes[wrong], return_index=True)[1])[:ERRORS]]:
-            errors.append(
-                {
-                    "sample": int(entries.images[at]),
-                    "image": dataset.names(entries.images[[at]])[0],
-                    "name": dataset.classes[entries.classes[at]].name,
-                    "present": present,
-                    "score": float(np.exp(-np.logaddexp(0, -entries.logits[at]))),
-                }
-            )
-    return errors
+        by_class = np.argsort(entries.classes[wrong], kind="stable")
+        labels, classes = entries.classes[wrong][by_class], set()
+        early = np.arange(len(labels)) - np.searchsorted(labels, labels) < ERROR_CANDIDATES
+        for at in wrong[np.sort(by_class[early])]:
+            if entries.classes[at] not in classes and entries.images[at] not in images:
+                chosen.append(at)
+                classes.add(entries.classes[at])
+                images.add(entries.images[at])
+    return [
+        {
+            "sample": int(entries.images[at]),
+            "image": name,
+            "label": dataset.classes[entries.classes[at]].id,
+            "name": dataset.classes[entries.classes[at]].name,
+            "present": bool(entries.present[at]),
+            "score": float(np.exp(-np.logaddexp(0, -entries.logits[at]))),
+        }
+        for at, name in zip(chosen, dataset.names(entries.images[chosen]), strict=True)
+    ]

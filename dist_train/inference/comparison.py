@@ -11,7 +11,7 @@ from sharding.errors import UserError
 
 
 def compare(
-    trained: TrainedModel, rival: TrainedModel, data: str | Path, min_support: int, threshold: float
+    trained: TrainedModel, rival: TrainedModel, data: str | Path, min_support: int, threshold: float | None
 ) -> tuple[Scorecard, dict[str, Any]]:
     """`trained`'s scorecard, and its gain on the classes that both have and images that neither saw."""
     ours, theirs = (model.evaluator(data, min_support, threshold) for model in (trained, rival))

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from dist_train.evaluation.metrics import logits_of
 from dist_train.inference.export_check import check_export
+from dist_train.inference.thresholds import Thresholds
 from dist_train.inference.trained import TrainedModel
 from dist_train.runtime.files import write_json, write_tensors
 from sharding import pixels
@@ -32,6 +34,15 @@ def export(trained: TrainedModel, out: Path, onnx: bool = True) -> dict[str, flo
         raise UserError("Writing ONNX needs `pip install onnx onnxscript`. Install them, or pass --no-onnx.")
     body = copy.deepcopy(trained.network.body).cpu().to(memory_format=torch.contiguous_format)
     description = _describe(trained, body.pretrained_cfg)
+    cuts = None
+    if stored := Thresholds.load(trained.run):
+        description["thresholds"] = [row["threshold"] for row in stored.classes]
+        description["thresholds_precision"] = {
+            "target": stored.target,
+            "expected": stored.precision,
+            "low": stored.precision_low,
+        }
+        cuts = torch.tensor(logits_of(stored.scores(), len(trained.classes)), dtype=torch.float32)
     existed = out.exists()
     out.mkdir(parents=True, exist_ok=True)
     try:
@@ -39,7 +50,7 @@ def export(trained: TrainedModel, out: Path, onnx: bool = True) -> dict[str, flo
             scratch = Path(name)
             write_tensors(scratch / "model.safetensors", body.state_dict())
             if onnx:
-                _write_onnx(body, description, scratch / "model.onnx")
+                _write_onnx(body, cuts, description, scratch / "model.onnx")
             shutil.copyfile(pixels.__file__, scratch / "pixels.py")
             write_json(scratch / "config.json", description)
             differences = check_export(trained, scratch)
@@ -72,26 +83,29 @@ def _describe(trained: TrainedModel, source: dict[str, Any]) -> dict[str, Any]:
 
 
 class _WithScores(nn.Module):
-    def __init__(self, body: nn.Module) -> None:
+    def __init__(self, body: nn.Module, cuts: torch.Tensor | None) -> None:
         super().__init__()
         self.body = body
+        self.cuts: torch.Tensor | None
+        self.register_buffer("cuts", cuts)
 
-    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
         logits = self.body(images)
-        return logits, logits.sigmoid()
+        decisions = () if self.cuts is None else (logits >= self.cuts,)
+        return logits, logits.sigmoid(), *decisions
 
 
-def _write_onnx(body: nn.Module, description: dict[str, Any], path: Path) -> None:
+def _write_onnx(body: nn.Module, cuts: torch.Tensor | None, description: dict[str, Any], path: Path) -> None:
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):  # They are about torch's internals.
             program = torch.onnx.export(
-                _WithScores(body).eval(),
+                _WithScores(body, cuts).eval(),
                 (torch.zeros(2, *description["pretrained_cfg"]["input_size"]),),
                 input_names=["images"],
-                output_names=["logits", "scores"],
+                output_names=["logits", "scores"] + ["decisions"] * (cuts is not None),
                 dynamic_shapes=[{0: "batch"}],
                 verbose=False,
             )

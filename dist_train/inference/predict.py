@@ -11,7 +11,9 @@ import polars as pl
 import torch
 
 from dist_train.evaluation.evaluator import rank_batches
+from dist_train.evaluation.metrics import logits_of
 from dist_train.inference import tables
+from dist_train.inference.thresholds import Thresholds
 from dist_train.inference.trained import TrainedModel
 from dist_train.runtime.loading import inference_batch
 from sharding.dataset import Dataset
@@ -39,10 +41,15 @@ def predict(
     out: Path,
     top_k: int | None = None,
     threshold: float | None = None,
+    decide: bool = False,
 ) -> Counts:
-    """Write each image's `top_k` classes (0: all) that reach `threshold`, best first."""
+    """Write each image's `top_k` classes (0: all) that reach `threshold`, best first.
+
+    With `decide`, only classes that reach the run's own thresholds take part.
+    """
+    cuts = _stored_cuts(trained) if decide else None
     if top_k is None:
-        top_k = DEFAULT_TOP_K if threshold is None else 0
+        top_k = DEFAULT_TOP_K if threshold is None and not decide else 0
     width = min(top_k or len(trained.classes), len(trained.classes))
     sources = [_source(trained, text) for text in dict.fromkeys(inputs)]
     rows, counts = _Rows(trained, out), Counts()
@@ -63,10 +70,12 @@ def predict(
                 else _loose(trained, source, skip)
             )
             for names, pixels in batches:
-                logits, columns = trained.logits(pixels).topk(width)
-                counts.rows += rows.add(
-                    names, columns.cpu().numpy(), logits.sigmoid().cpu().numpy(), threshold
-                )
+                logits = trained.logits(pixels)
+                if cuts is not None:
+                    logits = logits.masked_fill(logits < cuts, -torch.inf)
+                logits, columns = logits.topk(width)
+                scores = logits.sigmoid().masked_fill(logits.isinf(), -1)
+                counts.rows += rows.add(names, columns.cpu().numpy(), scores.cpu().numpy(), threshold)
                 counts.images += len(names)
                 advance(len(names))
                 if rows.waiting >= WRITE_ROWS:
@@ -110,6 +119,16 @@ class _Rows:
             "name": self.names[column],
         }
         return pl.DataFrame(columns).select(self.schema.names())
+
+
+def _stored_cuts(trained: TrainedModel) -> torch.Tensor:
+    if not (stored := Thresholds.load(trained.run)):
+        raise UserError(
+            f"{trained.run.folder} has no thresholds to decide by. Set them with `softexposure thresholds`, "
+            "or give one for all classes with --threshold."
+        )
+    cuts = logits_of(stored.scores(), len(trained.classes))
+    return torch.tensor(cuts, dtype=torch.float32, device=trained.world.device)
 
 
 def _source(trained: TrainedModel, text: str) -> Dataset | list[str]:

@@ -15,6 +15,7 @@ from dist_train.config.schema import Config
 from dist_train.evaluation.evaluator import Evaluator, check_finite
 from dist_train.evaluation.scorecard import Scorecard
 from dist_train.exposure import extraction
+from dist_train.inference.thresholds import in_force
 from dist_train.models import factory
 from dist_train.models.folding import for_inference
 from dist_train.runs.folder import Run
@@ -82,13 +83,15 @@ class TrainedModel:
             scores.append(self.logits(self.stack(batch)).sigmoid().cpu().numpy())
         return np.concatenate(scores)
 
-    def evaluate(self, data: str | Path, min_support: int = 1, threshold: float = 0.5) -> Scorecard:
+    def evaluate(self, data: str | Path, min_support: int = 1, threshold: float | None = None) -> Scorecard:
+        """Without a `threshold`, classes are predicted by the run's thresholds, or else from 0.5."""
         return self.evaluator(data, min_support, threshold).scorecard(self.network)
 
-    def evaluator(self, data: str | Path, min_support: int, threshold: float) -> Evaluator:
+    def evaluator(self, data: str | Path, min_support: int, threshold: float | None) -> Evaluator:
         dataset = self.open(data)
         seen = self.run.trained_on(dataset)
-        return Evaluator(self.loader(dataset), self.classes, self.world, min_support, threshold, seen)
+        used = in_force(self.run, threshold)
+        return Evaluator(self.loader(dataset), self.classes, self.world, min_support, used, seen)
 
     def beside(self, folder: str | Path, settings: Mapping[str, Any]) -> "TrainedModel":
         """Another run's model, on the same ranks."""

@@ -10,7 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FixedLocator, MaxNLocator, NullFormatter
 
+from dist_train.evaluation.metrics import RECALLS
 from dist_train.report.run_summary import RunSummary
+from dist_train.runtime.files import read_json
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
 POINTS = 200
@@ -64,6 +66,9 @@ def _map(axes: Axes, runs: Coloured) -> None:
         rows = run.curves[np.isfinite(run.curves["map"])]
         if len(rows):
             axes.plot(rows["step"], rows["map"], "o-", color=colour, linewidth=1.3, markersize=3.5)
+            if (chance := read_json(run.run.evaluation).get("map_chance")) is not None:
+                axes.axhline(chance, color=colour, linewidth=0.8, linestyle="--")
+                axes.annotate("chance", (0, chance), (4, 3), textcoords="offset points", color="#64748b")
     _by_step(axes, "mAP")
 
 
@@ -111,6 +116,21 @@ def _frequency(axes: Axes, runs: Coloured) -> None:
     axes.set(xlabel="known positives in training", ylabel="AP", ylim=(-2, 102))
 
 
+def _precision_recall(axes: Axes, runs: Coloured) -> None:
+    for run, colour in runs:
+        if run.scorecard and run.scorecard.curves:
+            curves = np.array(list(run.scorecard.curves.values()))
+            axes.fill_between(
+                100 * RECALLS,
+                *np.quantile(curves, [0.25, 0.75], axis=0),
+                color=colour,
+                alpha=0.12,
+                linewidth=0,
+            )
+            axes.plot(100 * RECALLS, np.median(curves, 0), color=colour, linewidth=1.3)
+    axes.set(xlabel="recall", ylabel="precision: median class and quartiles", xlim=(0, 100), ylim=(-2, 102))
+
+
 def _chances(axes: Axes, runs: Coloured) -> None:
     for run, colour in runs:
         if run.unknowns and (counts := run.unknowns.histogram) is not None:
@@ -139,5 +159,6 @@ CHARTS = {
     "Speed": _speed,
     "Where the time went": _time,
     "AP against class frequency": _frequency,
+    "Precision against recall": _precision_recall,
     "What the exposure stage believes": _chances,
 }

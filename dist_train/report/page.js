@@ -1,4 +1,4 @@
-// The class table. Only one page of rows is ever in the document, and text goes in as textContent.
+// The class table. Only one page of rows is ever in the document, and text goes in as text nodes.
 "use strict";
 const PAGE = 25;
 const byId = (id) => document.getElementById(id);
@@ -7,13 +7,30 @@ const everyRow = columns[0].values.map((_, row) => row);
 const texts = columns.filter((column) => column.kind === "text");
 const searchable = everyRow.map((row) => texts.map((column) => column.values[row]).join("\n").toLowerCase());
 const collator = new Intl.Collator(undefined, { numeric: true });
-const formats = { text: String, count: (n) => n.toLocaleString("en"), percent: (n) => n.toFixed(1) };
+const formats = {
+  text: String,
+  count: (n) => n.toLocaleString("en"),
+  percent: (n) => n.toFixed(1),
+  score: (n) => n.toFixed(3),
+  curve: drawCurve,
+};
 const view = { column: columns[sorted], direction: -1, start: 0, rows: [] };
+
+// Precisions in percent, at recalls of 10% to 100%.
+function drawCurve(precisions) {
+  const [svg, line] = ["svg", "polyline"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
+  line.setAttribute("points", precisions.map((value, at) => `${10 * at},${27 - 0.26 * value}`).join(" "));
+  svg.setAttribute("role", "img");
+  svg.setAttribute("aria-label", `Precision at each tenth of recall: ${precisions.join(", ")}`);
+  svg.append(line);
+  return svg;
+}
 
 function select() {
   const wanted = byId("filter").value.toLowerCase();
   const { values, kind } = view.column;
-  const compare = kind === "text" ? collator.compare : (a, b) => a - b;
+  const size = (value) => [value].flat().reduce((sum, part) => sum + part, 0);
+  const compare = kind === "text" ? collator.compare : (a, b) => size(a) - size(b);
   // Classes without a value come last in either direction.
   const order = (a, b) => (a === null) - (b === null) || view.direction * compare(a, b);
   view.rows = everyRow.filter((row) => searchable[row].includes(wanted));
@@ -33,8 +50,8 @@ function show(start) {
     for (const { values, kind } of columns) {
       const cell = line.insertCell();
       cell.className = kind;
-      cell.textContent = values[row] === null ? "–" : formats[kind](values[row]);
-      if (kind === "text") cell.title = values[row];
+      cell.append(values[row] === null ? "–" : formats[kind](values[row]));
+      if (kind === "text") cell.title = values[row] ?? "";
       if (kind === "percent") cell.style.setProperty("--share", `${values[row] ?? 0}%`);
     }
   }

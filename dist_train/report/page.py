@@ -10,9 +10,10 @@ from typing import Any
 
 import jinja2
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from dist_train.config.schema import FREE_ON_RESUME
+from dist_train.labelling.thresholds import ADVICE
 from dist_train.report import charts
 from dist_train.report.run_summary import Request, RunSummary
 from dist_train.runs.folder import Run
@@ -49,6 +50,7 @@ def _render(runs: list[RunSummary], images: bool) -> str:
     first = runs[0].scorecard
     return environment.from_string((files / "page.html").read_text("utf-8")).render(
         runs=runs,
+        advice=ADVICE,
         colours=charts.COLOURS,
         style=(files / "page.css").read_text("utf-8"),
         script=script,
@@ -80,7 +82,12 @@ def _class_table(runs: list[RunSummary]) -> dict[str, Any] | None:
     """Counts are the first scored run's. Beside them stand its rates, or with several runs each one's AP."""
     cards = [(run, run.scorecard) for run in runs if run.scorecard]
     if not cards:
-        return None
+        fitted = next((run for run in runs if run.thresholds), None)
+        if not fitted:
+            return None
+        rows = fitted.class_thresholds()
+        names = {"title": "class", "kind": "text", "values": [row["name"] for row in rows.values()]}
+        return {"columns": [names, *_threshold_columns(fitted, list(rows), "")], "sorted": 2}
     lead, card = cards[0]
     known = lead.known_positives()
     columns: dict[str, list[Any]] = {"class": [row["name"] for row in card.classes]}
@@ -102,13 +109,37 @@ def _class_table(runs: list[RunSummary]) -> dict[str, Any] | None:
     for title, own, key in rates:
         found = {row["label"]: round(row[key], 2) for row in own.classes if row[key] is not None}
         table.append({"title": title, "kind": "percent", "values": [found.get(label) for label in ids]})
+    if card.curves:
+        curves = [card.curves.get(label) for label in ids]
+        table.append({"title": "precision by recall", "kind": "curve", "values": curves})
+    for run in runs:
+        table += _threshold_columns(run, ids, f", {run.name}" * (len(runs) > 1))
     return {"columns": table, "sorted": len(columns)}
 
 
+def _threshold_columns(run: RunSummary, ids: list[str], suffix: str) -> list[dict[str, Any]]:
+    rows = run.class_thresholds()
+    columns = [
+        ("threshold", "score", "threshold"),
+        ("expected precision", "percent", "precision"),
+        ("held back", "text", "reason"),
+    ]
+    return [
+        {"title": title + suffix, "kind": kind, "values": [rows.get(label, {}).get(key) for label in ids]}
+        for title, kind, key in columns
+        if rows
+    ]
+
+
 def _thumbnail(dataset: Dataset, sample: int) -> str:
-    """Encoded anew, which leaves a photo's metadata behind."""
-    pixels = decode(dataset.read(np.array([sample]))[0], THUMBNAIL, decoding=dataset.decoding)
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=80)
+    """In the photo's own shape. Encoded anew, which leaves its metadata behind."""
+    data = dataset.read(np.array([sample]))[0]
+    square = Image.fromarray(decode(data, THUMBNAIL, decoding=dataset.decoding))
+    with Image.open(io.BytesIO(data)) as source:
+        on_its_side = source.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        sides = source.size[::-1] if on_its_side else source.size
+    width, height = (max(round(THUMBNAIL * side / max(sides)), 1) for side in sides)
+    square.resize((width, height), Image.Resampling.LANCZOS).save(file := io.BytesIO(), "JPEG", quality=80)
     return _inline("image/jpeg", file.getvalue())
 
 

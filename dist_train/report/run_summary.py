@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dist_train.evaluation.scorecard import Scorecard, overlap_note
+from dist_train.inference.thresholds import Thresholds
 from dist_train.inference.trained import TrainedModel, load_run
 from dist_train.report.unknowns import Unknowns, look_at_unknowns
 from dist_train.runs.folder import Run
@@ -18,6 +19,8 @@ from sharding.classes import Class, match
 from sharding.dataset import Dataset
 from sharding.errors import UserError
 
+ERRORS = 12
+"""Of each kind."""
 CURVES = np.dtype([(name, float) for name in ("step", "loss", "map", "images", "seconds")])
 
 
@@ -43,12 +46,15 @@ class RunSummary:
         self.estimates: dict[str, float] = read_json(self.run.estimates)
         self.summary: dict[str, Any] = {} if request.data else read_json(self.run.evaluation)
         self.scorecard = None if request.data else Scorecard.load(self.run)
+        self.audit: dict[str, Any] = read_json(self.run.audit_result)
+        self.thresholds: Thresholds | None = None
         self.unknowns: Unknowns | None = None
         self.val: Dataset | None = None
         self.train: Dataset | None = None
         self.notes: list[str] = []
         """What is left out, and why."""
         if self.run.weights.exists():
+            self.thresholds = Thresholds.load(self.run)
             self._score()
             self._sample_unknowns()
         else:
@@ -63,6 +69,25 @@ class RunSummary:
         places = match(classes, self.run.classes())
         return {c.id: counts[at] for c, at in zip(classes, places, strict=True) if 0 <= at < len(counts)}
 
+    def worst_errors(self, present: bool) -> list[dict[str, Any]]:
+        """Classes that had a positive to learn from come first: the others' errors are no surprise."""
+        known = self.known_positives()
+        errors = [
+            row for row in (self.scorecard.errors if self.scorecard else []) if row["present"] == present
+        ]
+        marked = [row | {"untrained": known.get(row.get("label", "")) == 0} for row in errors]
+        return sorted(marked, key=lambda row: row["untrained"])[:ERRORS]
+
+    def class_thresholds(self) -> dict[str, dict[str, Any]]:
+        """The rows of the run's thresholds, by the id that a class has in the class table."""
+        if not self.thresholds:
+            return {}
+        rows = self.scorecard.classes if self.scorecard else self.thresholds.classes
+        places = match([Class(row["label"], row["name"]) for row in rows], self.run.classes())
+        return {
+            row["label"]: self.thresholds.classes[at] for row, at in zip(rows, places, strict=True) if at >= 0
+        }
+
     @property
     def overlap(self) -> str | None:
         return overlap_note(self.summary)
@@ -76,7 +101,7 @@ class RunSummary:
         with self._unless_given(self.request.data, lacking, "--data"):
             val = self._open(self.request.data, "val")
             if not self.scorecard:
-                self.scorecard = self._trained.evaluate(self.request.data or val.location)
+                self.scorecard = self._trained.evaluate(self.request.data or val.location, threshold=0.5)
                 self.summary = self.scorecard.summary
             if val.images_fingerprint != self.scorecard.data["images"]:
                 raise UserError(f"{val.location} holds other images now.")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import yaml
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
 from dist_train.config.schema import FREE_ON_RESUME, Config
 from dist_train.runs import trained_on
@@ -43,6 +44,9 @@ class Run:
         self.weights = self.folder / "model.safetensors"
         self.training_images = self.folder / "training-images.npy"
         self.checkpoints = self.folder / "checkpoints"
+        self.thresholds = self.folder / "thresholds.json"
+        self.audits = self.folder / "audits"
+        self.audit_result = self.folder / "audit.json"
 
     def describe(self) -> dict[str, Any]:
         """The content of run.json: format version, settings, the training set's fingerprints and classes."""
@@ -92,6 +96,14 @@ class Run:
                 f"{self.folder} has no {self.weights.name} yet. Finish training: the same command resumes it."
             )
         return self.weights
+
+    def weights_checksum(self) -> str:
+        """Tells the finished model from any other. It is read from the file's header."""
+        try:
+            with safe_open(self.finished_weights(), "np") as file:
+                return (file.metadata() or {}).get("crc32", "")
+        except SafetensorError as error:
+            raise UserError(f"{self.weights} cannot be read ({error})") from None
 
     def has_progress(self) -> bool:
         """Whether a step is stored. Until then nothing can be lost, and any command may take the folder."""

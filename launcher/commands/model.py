@@ -23,17 +23,25 @@ Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Such as engine.device=cpu or engine.precision=float32."),
 ]
+AuditFiles = Annotated[
+    list[Path] | None,
+    Option("--audit", metavar="FILE", help="A file from `audit`, filled in. Repeat it for further audits."),
+]
+PerClass = Annotated[
+    Path | None, Option(metavar="FILE", help="Write each class's results to this .csv or .parquet file.")
+]
 
 
 def evaluate(
     run: RunFolder,
-    data: Data,
+    data: Annotated[str | None, Option(metavar="DATASET", help="A data set's folder or URL.")] = None,
+    audit: AuditFiles = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with the fields of eval.json.")] = False,
-    per_class: Annotated[
-        Path | None, Option(metavar="FILE", help="Write each class's results to this .csv or .parquet file.")
-    ] = None,
+    per_class: PerClass = None,
     min_support: Annotated[int, Option(min=1, help="Leave out classes with fewer verified positives.")] = 1,
-    threshold: Annotated[float, Option(help="The score from which a class counts as predicted.")] = 0.5,
+    threshold: Annotated[
+        float | None, Option(help="The score from which a class is predicted. Default: the run's, else 0.5.")
+    ] = None,
     against: Annotated[
         Path | None, Option(metavar="RUN", help="Also score this run, and tell the gain over it from noise.")
     ] = None,
@@ -41,7 +49,15 @@ def evaluate(
     settings: Settings = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Score a model on the verified labels of a data set."""
+    """Score a model on the verified labels of a data set, or on the answers to an audit."""
+    check_one_source(data, audit)
+    if not data:
+        if per_class or against or min_support > 1:
+            raise UserError(
+                "--per-class, --against and --min-support need --data. An audit pools all classes."
+            )
+        _evaluate_audit(run, audit or [], threshold, as_json)
+        return
     import polars as pl
 
     from dist_train.inference import tables
@@ -76,6 +92,9 @@ def predict(
     threshold: Annotated[
         float | None, Option(help="Write only scores of at least this, from 0 to 1.")
     ] = None,
+    decide: Annotated[
+        bool, Option("--decide", help="Write the classes that reach the run's own thresholds.")
+    ] = False,
     settings: Settings = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -84,6 +103,8 @@ def predict(
 
     if threshold is not None and not 0 <= threshold <= 1:
         raise UserError(f"--threshold {threshold} is not between 0 and 1. Give one such as 0.5.")
+    if decide and threshold is not None:
+        raise UserError("--decide uses the run's thresholds, and --threshold your own. Give one of them.")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("predict runs as one process. Start it without torchrun, once for each folder.")
     tables.check_output(out, overwrite)
@@ -91,7 +112,7 @@ def predict(
     from dist_train.inference.trained import open_run
 
     with open_run(run, FLOAT32 | _changes(settings)) as trained:
-        counts = predict(trained, images, out, top_k, threshold)
+        counts = predict(trained, images, out, top_k, threshold, decide)
     skipped = f"; skipped {counts.unreadable:,} unreadable" if counts.unreadable else ""
     print(f"Wrote {counts.rows:,} rows for {counts.images:,} images to {out}{skipped}")
 
@@ -176,6 +197,22 @@ def report(
     for note in write_report(runs, out, Request(data, train, images, _changes(settings))):
         print(note, file=sys.stderr)
     print(f"Wrote {out}")
+
+
+def check_one_source(data: str | None, audit: list[Path] | None) -> None:
+    if bool(data) == bool(audit):
+        raise UserError("Give either --data DATASET or --audit FILE. An audit knows its own data set.")
+
+
+def _evaluate_audit(run: Path, files: list[Path], threshold: float | None, as_json: bool) -> None:
+    from dist_train.evaluation.metrics import check_threshold
+    from dist_train.labelling.audit_summary import evaluate_audit
+    from dist_train.runs.folder import Run
+    from launcher.commands.shipping_text import audit_as_text
+
+    check_threshold(threshold)
+    summary = evaluate_audit(Run(run), files, threshold)
+    print(json.dumps(summary, indent=1) if as_json else audit_as_text(summary))
 
 
 def _changes(words: list[str] | None) -> dict[str, Any]:
