@@ -68,8 +68,9 @@ def audit(train, truth, checks, trials):
     for name, value in true.items():
         middle, low, high = (np.array([r[name + end] for r in results]) for end in ("", "_low", "_high"))
         print(
-            f"{name}: truth {value:.1f}, mean {middle.mean():.1f}, RMSE {np.sqrt(np.mean((middle - value) ** 2)):.2f}, "
-            f"interval ±{np.mean(high - low) / 2:.1f}, held in {np.mean((low <= value) & (value <= high)):.1%}"
+            f"{name}: truth {value:.1f}, mean {middle.mean():.1f}, "
+            f"RMSE {np.sqrt(np.mean((middle - value) ** 2)):.2f}, interval ±{np.mean(high - low) / 2:.1f}, "
+            f"held in {np.mean((low <= value) & (value <= high)):.1%}"
         )
     # Uniform checks of the unknown labels, scaled up and added to the known ones.
     cells = np.array([(unknown & part).sum() for part in (present & said, present & ~said, ~present)])
@@ -99,7 +100,8 @@ def judge(title, trials):
     precision, recall, kept, classes = np.transpose(rows)
     shipped = np.isfinite(precision)
     print(
-        f"{title}: tags in {shipped.sum()} of {len(rows)} trials, {(precision >= TARGET).sum()} of them on target; "
+        f"{title}: tags in {shipped.sum()} of {len(rows)} trials, "
+        f"{(precision >= TARGET).sum()} of them on target; "
         f"precision {precision[shipped].mean() if shipped.any() else 0:.1%}, recall {recall.mean():.1%}, "
         f"{kept.mean():.1%} of hindsight's, {classes.mean():.0f} classes"
     )

@@ -48,7 +48,7 @@ def chance_precisions(positives: np.ndarray, negatives: np.ndarray) -> np.ndarra
 
 
 def class_curves(classes: np.ndarray, scores: np.ndarray, present: np.ndarray, count: int) -> np.ndarray:
-    """[count, RECALLS] precisions at the highest threshold that reaches each recall; NaN without positives."""
+    """[count, RECALLS] precisions where each recall is first reached; NaN without positives."""
     curves = np.full((count, len(RECALLS)), np.nan)
     for number, own in enumerate(_by_class(classes, count)):
         everything, positives = np.sort(scores[own]), np.sort(scores[own][present[own]])

@@ -52,7 +52,10 @@ class Audit:
 
 
 def audit(trained: TrainedModel, dataset: Dataset, checks: int, seed: int) -> tuple[Audit, pl.DataFrame]:
-    """The record, and the rows to fill in. They hold no score, which would sway the answer. All ranks call it."""
+    """The record, and the rows to fill in. A score would sway the answer, so they hold none.
+
+    All ranks call it.
+    """
     world, reservoir = trained.world, Reservoir(checks, seed)
     cuts, batches = logits_of(in_force(trained.run), len(trained.classes)), scan(trained, dataset)
 

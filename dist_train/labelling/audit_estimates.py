@@ -23,7 +23,12 @@ class Answers:
         answered, present = np.zeros((2, *self.census.unknown.shape), np.int64)
         np.add.at(answered, (self.columns, self.bins), self.values != 0)
         np.add.at(present, (self.columns, self.bins), self.values > 0)
-        return Posterior(self.census.unknown, answered, present)
+        return Posterior(self.census.unknown, answered, present, self.census.present)
+
+    def pooled(self) -> Self:
+        """As if all classes were one."""
+        census = Census(self.census.counts.sum(1, keepdims=True))
+        return type(self)(census, np.zeros_like(self.columns), self.bins, self.values)
 
     def with_blanks_as(self, value: int) -> Self:
         return type(self)(self.census, self.columns, self.bins, np.where(self.values, self.values, value))
@@ -35,6 +40,8 @@ def estimate(answers: Answers, cuts: np.ndarray) -> dict[str, float | None]:
     `micro_` figures are about all labels of the audited set, and `unknown_` ones about its unknown labels.
     Rates are in percent. One that has nothing to divide by is None.
     """
+    if (cuts == cuts[0]).all():  # Checks are drawn by score alone, so nothing need be assumed about classes.
+        answers, cuts = answers.pooled(), cuts[:1]
     census, shares = answers.census, shares_from(cuts)
     found, missed = answers.posterior().totals(np.stack([shares, 1 - shares])).T
     absent, unknown, present = (census.counts * shares).sum((1, 2))

@@ -75,8 +75,8 @@ def _matched(run: Run, audits: list[Audit], files: Sequence[Path]) -> FilledAudi
         for pair, value in own.items():
             if value * values.get(pair, 0) < 0:
                 raise UserError(
-                    f"{file} contradicts an earlier file about {quoted(classes[pair[1]].name)} for {pair[0]}. "
-                    "Keep one of the answers."
+                    f"{file} contradicts an earlier file about {quoted(classes[pair[1]].name)} for "
+                    f"{pair[0]}. Keep one of the answers."
                 )
             values[pair] = value or values.get(pair, 0)
     drawn: dict[Pair, tuple[int, int]] = {}

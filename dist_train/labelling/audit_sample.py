@@ -47,7 +47,7 @@ class Reservoir:
 
 
 def draw(reservoir: Reservoir, census: Census, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The checks in random order, so that any first part is a sample too, and their inclusion probabilities."""
+    """The checks in random order, so that any first part is a sample, and their inclusion probabilities."""
     generator = np.random.default_rng([reservoir.seed, 0])
     sizes = _by_stratum(census.unknown)
     probabilities = inclusion_probabilities(census, cuts, reservoir.size)

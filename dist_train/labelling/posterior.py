@@ -1,8 +1,8 @@
 """How likely a label is to be present, given its class and score, as far as some answers tell.
 
-The model is a Bayesian logistic regression: a smooth curve of the score that all classes share, and a
-random intercept and slope for each class, so that a class with few answers follows the others. Totals are
-predicted from it as in Chen, Elliott and Little, "Bayesian penalized spline model-based inference for
+The model is a Bayesian logistic regression: a penalised spline of the score that all classes share, and a
+random intercept and slope for each class, so that a class with few answers follows those like it. Totals
+are predicted from it as in Chen, Elliott and Little, "Bayesian penalized spline model-based inference for
 finite population proportion in unequal probability sampling" (2010). The answers may have been chosen by
 score and class in any way. The posterior is a Gaussian variational approximation (Opper and Archambeau,
 2009), since a Laplace approximation overstates totals of small probabilities.
@@ -21,8 +21,9 @@ ITERATIONS = 60
 TOLERANCE = 2e-3
 LINE_PRIOR = 5.0
 """Standard deviations, in logits: of the shared intercept, and of the slope for each deviation of scores."""
-BEND_PRIOR = 0.5
-"""Of the curve's departure from that line."""
+BEND_PRIOR = 0.7
+"""Of the change in that slope, over one deviation of scores."""
+KNOTS = 20
 CLASS_PRIOR = np.array([1.0, 0.3])
 """Of a class's intercept and slope, before the answers revise them."""
 PRIOR_CLASSES = 4
@@ -31,10 +32,24 @@ _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
 
 
 class Posterior:
-    def __init__(self, population: np.ndarray, answered: np.ndarray, present: np.ndarray) -> None:
-        """From [C, BINS] counts: all labels, those of them that are answered, and those found present."""
+    def __init__(
+        self,
+        population: np.ndarray,
+        answered: np.ndarray,
+        present: np.ndarray,
+        known: np.ndarray | None = None,
+    ) -> None:
+        """From [C, BINS] counts: all labels, those of them that are answered, and those found present.
+
+        `known` counts the positives beside the population. They help to tell which classes are alike.
+        """
         self.population, self.answered, self.present = population, answered, present
-        self._shared, self._own = _bases(population.sum(0), present.sum(0))
+        curve, self._own = _bases(population.sum(0), present.sum(0))
+        traits = _traits(population, known)
+        # The shared weights are those of the curve, and then those that give a class its prior intercept.
+        self._shared = np.pad(curve, ((0, 0), (0, traits.shape[1])))
+        self._traits = np.zeros((len(traits), 2, self._shared.shape[1]))
+        self._traits[:, 0, curve.shape[1] :] = traits
         self._fit(*np.nonzero(answered))
 
     def probabilities(self) -> np.ndarray:
@@ -86,12 +101,17 @@ class Posterior:
             gradient[classes, bins] = successes - trials * rates
             blocks = (curvature @ _outer(self._own, self._own)).reshape(count, 2, 2)
             cross = (curvature @ _outer(self._own, self._shared)).reshape(count, 2, width)
+            scaled = self._traits / variances[:, None]
+            cross -= scaled
             self._effect_covariance = np.linalg.inv(blocks + np.diag(1 / variances))
             self._coupling = self._effect_covariance @ cross
             precision = np.eye(width) + self._shared.T * curvature.sum(0) @ self._shared
+            precision += scaled[:, 0].T @ self._traits[:, 0]
             self._covariance = np.linalg.inv(precision - np.einsum("cip,ciq->pq", cross, self._coupling))
-            pull = gradient @ self._own - self._effects / variances
+            residuals = self._effects - self._traits @ self._curve
+            pull = gradient @ self._own - residuals / variances
             push = gradient.sum(0) @ self._shared - self._curve - np.einsum("cip,ci->p", self._coupling, pull)
+            push += residuals[:, 0] @ scaled[:, 0]
             step = self._covariance @ push
             steps = np.einsum("cij,cj->ci", self._effect_covariance, pull) - self._coupling @ step
             change = np.abs(shared @ step + (own * steps[classes]).sum(1)).max()
@@ -101,8 +121,9 @@ class Posterior:
             means, latest = self._moments(classes, bins)
             spreads = (spreads + latest) / 2
             if iteration > 5:  # Empirical Bayes, by EM: how much the classes differ.
-                squares = self._effects**2 + np.diagonal(self._effect_covariance, axis1=1, axis2=2)
-                squares += (self._coupling @ self._covariance * self._coupling).sum(2)
+                net = self._coupling + self._traits
+                squares = residuals**2 + np.diagonal(self._effect_covariance, axis1=1, axis2=2)
+                squares += (net @ self._covariance * net).sum(2)
                 total = squares[informed].sum(0) + PRIOR_CLASSES * CLASS_PRIOR**2
                 variances = total / (len(informed) + PRIOR_CLASSES)
                 if change < TOLERANCE:
@@ -142,12 +163,22 @@ def _bases(population: np.ndarray, present: np.ndarray) -> tuple[np.ndarray, np.
     deviation = max(np.sqrt(np.average((CENTRES - mean) ** 2, weights=population)), CENTRES[1] - CENTRES[0])
     occupied = CENTRES[population > 0]
     scores = (CENTRES.clip(occupied[0], occupied[-1]) - mean) / deviation
-    knots = np.linspace(scores[0] - 1, scores[-1] + 1, 16)
-    bumps = np.exp(-(((scores[:, None] - knots) / max(knots[1] - knots[0], 1)) ** 2))
-    bumps *= BEND_PRIOR / np.linalg.norm(bumps, axis=1, keepdims=True)
-    ones = np.ones_like(scores)
     pivot = np.average(scores, weights=present) if present.any() else 0.0
-    return np.column_stack([LINE_PRIOR * ones, LINE_PRIOR * scores, bumps]), np.c_[ones, scores - pivot]
+    knots, spacing = np.linspace(scores[0], scores[-1] + 1e-9, KNOTS, retstep=True)
+    # Truncated lines that open away from the pivot: the slope takes a random walk in both directions.
+    hinges = np.maximum((scores[:, None] - knots) * np.where(knots < pivot, -1, 1), 0)
+    line = np.column_stack([np.ones_like(scores), scores - pivot])
+    return np.column_stack([LINE_PRIOR * line, BEND_PRIOR * np.sqrt(spacing) * hinges]), line
+
+
+def _traits(population: np.ndarray, known: np.ndarray | None) -> np.ndarray:
+    """[C, T] logarithms of how many positives a class has by its scores, and by its known labels.
+
+    The answers decide what these say, so nothing is assumed about how the known labels were chosen.
+    """
+    counts = [population @ _sigmoid(CENTRES)] + ([] if known is None else [known.sum(1)])
+    traits = np.log1p(np.transpose(counts))
+    return traits - np.average(traits, 0, counts[0])
 
 
 def _expected(means: np.ndarray, deviations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -42,8 +42,8 @@ def from_data(trained: TrainedModel, dataset: Dataset, target: float | None) -> 
     seen = np.zeros(len(dataset), bool) if digests is None else among(dataset.digests, digests)
     if seen.all() and dataset.labels_fingerprint == run.describe()["data"]["labels"]:
         raise UserError(
-            f"{run.folder} was trained on the labels of {dataset.location}, so they cannot show its precision. "
-            "Give other images, or use `softexposure audit` and --audit."
+            f"{run.folder} was trained on the labels of {dataset.location}, so they cannot show its "
+            "precision. Give other images, or use `softexposure audit` and --audit."
         )
     kept = seen if seen.all() else ~seen
     batches = (batch.take(kept[batch.ids]) for batch in scan(trained, dataset))

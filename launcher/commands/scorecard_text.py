@@ -12,9 +12,8 @@ def decided_by(summary: dict[str, Any]) -> str:
 
 def as_text(summary: dict[str, Any], rival: Path | None) -> str:
     lines = [
-        "mAP {map:.2f} (95% interval {map_low:.2f} to {map_high:.2f}; chance {map_chance:.2f}) on {images:,} ".format(
-            **summary
-        )
+        "mAP {map:.2f} (95% interval {map_low:.2f} to {map_high:.2f}; chance {map_chance:.2f}) "
+        "on {images:,} ".format(**summary)
         + ("training images" if summary["scored_on_training_images"] else "images"),
         *filter(None, [overlap_note(summary)]),
         "{classes_scored:,} classes scored, {classes_left_out:,} left out".format(**summary),

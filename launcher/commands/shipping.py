@@ -53,7 +53,8 @@ def audit(
         world.run_on_main(lambda: tables.write_table(out, rows))
         if world.is_main:
             print(
-                f"Wrote {len(rows):,} checks, drawn from {record.census.unknown.sum():,} unknown labels, to {out}\n"
+                f"Wrote {len(rows):,} checks, drawn from {record.census.unknown.sum():,} unknown labels, "
+                f"to {out}\n"
                 "Set value to 1 (present) or 0 (absent), from the top down, then give the file to "
                 "`softexposure evaluate --audit`."
             )

@@ -40,8 +40,8 @@ def thresholds_as_text(thresholds: Thresholds) -> str:
     rows = thresholds.classes
     aim = f"a precision of {thresholds.target:g}%" if thresholds.target else "their best F1"
     lines = [
-        f"{sum(row['threshold'] is not None for row in rows):,} of {len(rows):,} classes have a threshold for "
-        f"{aim}. They find about {thresholds.recall:.0f}% of all positives.",
+        f"{sum(row['threshold'] is not None for row in rows):,} of {len(rows):,} classes have a threshold "
+        f"for {aim}. They find about {thresholds.recall:.0f}% of all positives.",
         promise(thresholds),
     ]
     for reason, advice in ADVICE.items():

@@ -138,7 +138,12 @@ def test_the_worst_errors_are_the_most_confident_of_each_class():
     values, logits = sparse(4)
     errors = evaluate(LabelTable.from_dense(values), logits.__getitem__).errors
     worst = np.where(values < 0, logits, -np.inf)
-    expected = [(worst[:, at].argmax(), str(at)) for at in np.argsort(-worst.max(0))]
+    expected = []
+    while worst.max() > 0:
+        image, label = np.unravel_index(worst.argmax(), worst.shape)
+        expected.append((image, str(label)))
+        worst[image], worst[:, label] = -np.inf, -np.inf
+    assert len({row["sample"] for row in errors}) == len(errors) == 16
     assert [(row["sample"], row["name"]) for row in errors if not row["present"]] == expected
 
 

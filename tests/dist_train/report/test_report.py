@@ -1,17 +1,23 @@
+import base64
+import io
 import json
 import re
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+from PIL import ExifTags, Image
 from playwright.sync_api import sync_playwright
 
 from dist_train import load_run
 from dist_train.evaluation.scorecard import Scorecard
 from dist_train.report import charts
+from dist_train.report.page import _thumbnail
 from dist_train.report.run_summary import Request, RunSummary
 from dist_train.runs.folder import Run
 from dist_train.runtime.files import write_json
+from sharding.decoding import Decoding
 from sharding.errors import UserError
 
 QUIET = [
@@ -78,7 +84,7 @@ def test_a_report_shows_everything_and_names_stay_text(learnt, view):
     page = view(learnt.run)
     score = json.loads((learnt.run / "eval.json").read_text())["map"]
     assert page.inner_text(".headline") == f"{score:.1f} on training images"
-    assert (pictures(page, ".charts"), pictures(page, ".suggestions")) == (6, 12)
+    assert (pictures(page, ".charts"), pictures(page, ".suggestions")) == (7, 12)
     assert pictures(page, ".errors") >= 12
     assert "trained on all of these images" in page.locator(".note").inner_text()
     assert "known positives" in page.inner_text(".belief")
@@ -107,12 +113,45 @@ def test_runs_are_compared_on_the_same_labels(learnt, job, view):
 
 def test_a_run_folder_alone_is_enough(learnt, moved, view):
     page = view(moved.folder)
-    assert (pictures(page, ".charts"), pictures(page, ".card"), len(column(page, 1))) == (5, 0, 16)
+    assert (pictures(page, ".charts"), pictures(page, ".card"), len(column(page, 1))) == (6, 0, 16)
     assert page.locator(".errors .card").count() >= 12
     notes = " ".join(page.locator(".note").all_text_contents())
     assert all(words in notes for words in ("<b>moved", "no longer where it was", "read only when named"))
     page = view(moved.folder, "--data", learnt.val, "--train", learnt.partial)
     assert (page.locator(".note").count(), pictures(page, ".suggestions")) == (1, 12)
+
+
+def test_thresholds_curves_and_an_audit_are_shown(learnt, moved, view, command, sheets, tmp_path):
+    file = tmp_path / "audit.csv"
+    command("audit", moved.folder, "--data", learnt.partial, "--out", file)
+    rows = sheets.read(file)
+    sheets.write(file, [row | {"value": at % 2} for at, row in enumerate(rows)])
+    command("thresholds", moved.folder, "--data", learnt.full, "--f1")
+    figures = json.loads(command("evaluate", moved.folder, "--audit", file, "--json").stdout)
+    page = view(moved.folder)
+    assert f"{figures['micro_recall']:.1f}" in page.inner_text(".shipping")
+    assert f"{Scorecard.load(moved).summary['map_chance']:.1f}" in page.inner_text("#runs")
+    assert page.locator("#classes td.curve polyline").count() == 16
+    stored = json.loads(moved.thresholds.read_text())["classes"]
+    shown = dict(zip(column(page, 2), page.locator("#classes td.score").all_text_contents(), strict=True))
+    assert shown == {row["label"]: f"{row['threshold']:.3f}" for row in stored}
+
+
+def test_errors_of_classes_that_were_never_trained_come_last(moved):
+    errors = [row for row in Scorecard.load(moved).errors if row["present"]]
+    positives = [int(entry.id != errors[0]["label"]) for entry in moved.classes()]
+    write_json(moved.description, moved.describe() | {"positives": positives})
+    shown = RunSummary(moved.folder, "run", Request()).worst_errors(True)
+    assert [row["label"] for row in shown] == [row["label"] for row in errors[1:] + errors[:1]][:12]
+
+
+@pytest.mark.parametrize(("orientation", "size"), [(1, (88, 176)), (6, (176, 88))])
+def test_thumbnails_keep_their_shape(orientation, size):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.new("RGB", (200, 400)).save(file := io.BytesIO(), "JPEG", exif=exif)
+    address = _thumbnail(SimpleNamespace(read=lambda ids: [file.getvalue()], decoding=Decoding()), 0)
+    assert Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))).size == size
 
 
 def test_a_running_job_has_curves(moved, view):
