@@ -20,7 +20,6 @@ from dist_train.labelling.census import Census
 from sharding.dataset import Dataset
 
 UNIFORM_CHECKS = 3000
-TARGET = 0.8
 CASES = ("audit", "thresholds")
 
 
@@ -82,41 +81,51 @@ def audit(train, truth, checks, trials):
     print(
         f"recall from {UNIFORM_CHECKS} uniform checks: RMSE {recalls.std():.2f}, ±{1.96 * recalls.std():.1f}"
     )
+    # The best that stratified sampling can do: every check spent on the missed positives, knowing their rates.
+    strata = np.floor(train.logits[unknown & ~said])
+    groups = [present[unknown & ~said][strata == stratum] for stratum in np.unique(strata)]
+    deviation = sum(len(group) * group.std() for group in groups) / np.sqrt(checks)
+    margin = 1.96 * true["micro_recall"] * deviation / present.sum()
+    print(f"recall from {checks} checks under Neyman allocation with hindsight: ±{margin:.1f}")
 
 
-def hindsight_recall(batch):
+def hindsight_recall(batch, target):
     """Pooled, if each class has the lowest threshold that meets the target on these very images."""
     correct = np.take_along_axis(batch.labels > 0, np.argsort(-batch.logits, 0), 0).cumsum(0)
-    precise = correct >= TARGET * np.arange(1, len(correct) + 1)[:, None]
+    precise = correct >= target * np.arange(1, len(correct) + 1)[:, None]
     return (correct * precise).max(0).sum() / correct[-1].sum()
 
 
-def judge(title, trials):
+def judge(title, target, trials):
     rows = []
     for choice, unseen in trials:
         said, present = unseen.logits >= choice.cuts, unseen.labels > 0
         precision, recall = present[said].mean() if said.any() else np.nan, said[present].mean()
-        rows.append([precision, recall, recall / hindsight_recall(unseen), np.isfinite(choice.cuts).sum()])
+        rows.append(
+            [precision, recall, recall / hindsight_recall(unseen, target), np.isfinite(choice.cuts).sum()]
+        )
     precision, recall, kept, classes = np.transpose(rows)
     shipped = np.isfinite(precision)
     print(
         f"{title}: tags in {shipped.sum()} of {len(rows)} trials, "
-        f"{(precision >= TARGET).sum()} of them on target; "
+        f"{(precision >= target).sum()} of them on target; "
         f"precision {precision[shipped].mean() if shipped.any() else 0:.1%}, recall {recall.mean():.1%}, "
         f"{kept.mean():.1%} of hindsight's, {classes.mean():.0f} classes"
     )
 
 
-def thresholds(train, truth, val, checks, trials):
+def thresholds(train, truth, val, target, checks, trials):
     halves = (np.array_split(np.random.default_rng(seed).permutation(val.ids), 2) for seed in range(trials))
     judge(
         "from half of VAL, on the other half",
-        ((threshold_search.from_labels(census_of(val.take(a)), TARGET), val.take(b)) for a, b in halves),
+        target,
+        ((threshold_search.from_labels(census_of(val.take(a)), target), val.take(b)) for a, b in halves),
     )
     audits = simulated_audits(train, truth, checks, trials)
     judge(
         f"from {checks} checks of PARTIAL, on VAL",
-        ((threshold_search.choose(one.posterior(), one.census, TARGET), val) for one in audits),
+        target,
+        ((threshold_search.choose(one.posterior(), one.census, target), val) for one in audits),
     )
 
 
@@ -126,6 +135,7 @@ def main():
     for name in ("--data", "--truth", "--val", "--work"):
         parser.add_argument(name, type=Path, required=True)
     parser.add_argument("--checks", type=int, default=300)
+    parser.add_argument("--precision", type=float, default=0.8)
     parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     options = parser.parse_args()
@@ -134,7 +144,7 @@ def main():
         audit(train, truth, options.checks, options.trials)
     if "thresholds" in options.cases:
         val = scored(options.run, options.val, options.work / "val.npy")
-        thresholds(train, truth, val, options.checks, options.trials)
+        thresholds(train, truth, val, options.precision, options.checks, options.trials)
 
 
 if __name__ == "__main__":

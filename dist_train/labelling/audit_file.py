@@ -110,7 +110,7 @@ def _read(file: Path, images: ImageNames, classes: list[Class]) -> tuple[dict[Pa
     answered, listed = (
         tabulate(r, images, classes, Summary(), READING, True).labels for r in (rows, as_listed)
     )
-    values = {}
+    values: dict[Pair, int] = {}
     for value, stated in (0, listed.positives), (1, answered.positives), (-1, answered.negatives):
         row, label = stated.gather(np.arange(len(stated)))
         values |= {(images.names[at], cls): value for at, cls in zip(row, label.tolist(), strict=True)}

@@ -54,8 +54,9 @@ class Posterior:
 
     def probabilities(self) -> np.ndarray:
         """[C, BINS] posterior means."""
-        classes, bins = np.indices(self.population.shape)
-        return np.stack([_expected(*self._moments(*cells))[0] for cells in zip(classes, bins, strict=True)])
+        bins = np.arange(len(CENTRES))
+        moments = (self._moments(np.full_like(bins, at), bins) for at in range(len(self.population)))
+        return np.stack([_expected(*own)[0] for own in moments])
 
     def totals(self, shares: np.ndarray, unseen: bool = False) -> np.ndarray:
         """[DRAWS, K] draws of the number of positives in each of the parts `shares`, [K, C, BINS].
