@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from dist_train.runtime.logs import log_to_stdout
-from launcher.commands import cluster, data, model, shard, train
+from launcher.commands import cluster, data, model, review, shard, train
 from sharding.errors import reported
 
 # In the order of use, which is that of `--help`.
@@ -36,7 +36,13 @@ COMMANDS: dict[str, dict[str, Callable[..., None] | typer.Typer]] = {
         "predict": model.predict,
         "export": model.export,
     },
-    "Improve the labels": {"suggest": model.suggest, "relabel": data.relabel},
+    "Improve the labels": {
+        "suggest": model.suggest,
+        "review": review.review,
+        "tasks": review.tasks,
+        "answers": review.answers,
+        "relabel": data.relabel,
+    },
 }
 
 

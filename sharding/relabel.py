@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from sharding.classes import unite
+from sharding.classes import Class, unite
 from sharding.dataset import Dataset
 from sharding.errors import UserError, quoted
 from sharding.importers.class_list import read_classes
+from sharding.importers.exports import is_export, read_export
 from sharding.importers.image_names import ImageNames
 from sharding.importers.label_file import LabelRows, tabulate
 from sharding.importers.label_table import read_rows
@@ -47,25 +48,19 @@ def relabel(
                 f"{dataset.location}. Use that data set's ids."
             )
         images = ImageNames(dataset.names(np.arange(len(dataset))), dataset.location)
-        rows = read_rows(labels, images, vocabulary, reading)
+        rows = _read(labels, images, vocabulary, reading)
         if rows.unlisted_columns:
             raise UserError(
                 f"{labels}: the column {quoted(rows.unlisted_columns[0])} is no class of {dataset.location}. "
                 "Add it with --classes, or pass --ignore-column."
             )
-        new = tabulate(
-            rows if is_parquet(labels) else _unescaped(rows),
-            images,
-            vocabulary,
-            summary,
-            reading,
-            skip_missing,
-        )
+        new = tabulate(rows, images, vocabulary, summary, reading, skip_missing)
         withdrawn, added = len(new.unknown.classes), len(vocabulary) - old.num_classes
         if not new.labels.stored and not withdrawn:
-            raise UserError(
-                f"{labels} has no value filled in. Write 1 for present, 0 for absent, or unknown."
-            )
+            remedy = "Write 1 for present, 0 for absent, or unknown."
+            if is_export(labels):
+                remedy = "Export it again once there are answers."
+            raise UserError(f"{labels} has no value filled in. {remedy}")
         layers = [*unknown_layers(new.unknown, len(vocabulary)), Layer(new.labels, 1), Layer(old, 2)]
         merged = overlay(
             layers, len(old), len(vocabulary), old.exhaustive and not withdrawn and not added
@@ -76,6 +71,20 @@ def relabel(
         summary.note(int(np.count_nonzero(_values(old, new.unknown))), "labels made unknown")
         summary.note(added, "classes added")
         return publish_derived(folder, dataset, merged, vocabulary, summary)
+
+
+def _read(labels: Path, images: ImageNames, classes: list[Class], reading: Reading) -> LabelRows:
+    if not is_export(labels):
+        rows = read_rows(labels, images, classes, reading)
+        return rows if is_parquet(labels) else _unescaped(rows)
+    if reading.blank or reading.minus_one or reading.tag_separator or _names_columns(reading):
+        raise UserError(f"{labels} is an export, not a table. Leave out the options for columns and values.")
+    return read_export(labels, images)
+
+
+def _names_columns(reading: Reading) -> bool:
+    several = reading.label_columns or reading.class_columns or reading.ignore_columns
+    return bool(reading.image_column or reading.value_column or several)
 
 
 def _unescaped(rows: LabelRows) -> LabelRows:

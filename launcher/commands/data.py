@@ -72,7 +72,9 @@ def mask(
 
 def relabel(
     dataset: flags.Source,
-    labels: flags.Labels,
+    labels: Annotated[
+        Path, typer.Option(metavar="FILE", help="A table, or an export of Label Studio or CVAT.")
+    ],
     out: flags.Out,
     classes: Annotated[Path | None, typer.Option(metavar="FILE", help="Classes to add or describe.")] = None,
     minus_one: flags.MinusOneMeans = None,

@@ -13,6 +13,7 @@ from msgspec import Struct, ValidationError, convert
 
 from sharding.errors import UserError, quoted
 from sharding.images import is_image_name
+from sharding.importers.answers import ANSWER, IMAGE_FIELD, LABEL_FIELD, answered_rows
 from sharding.importers.image_names import ImageNames
 from sharding.importers.json_file import read_json
 from sharding.importers.label_file import LabelRows
@@ -52,6 +53,8 @@ def read_label_studio(
     `fields` are the names of the controls to read; by default all.
     """
     tasks = read_json(path, list[dict[str, Any]], _EXPECTED)
+    if len((checks := _checks(path, tasks)).frame):
+        return checks
     views: dict[str, list[Answers]] = defaultdict(list)
     first: dict[str, int] = {}
     fields = fields or _minimal_fields(path, tasks)
@@ -77,6 +80,38 @@ def read_label_studio(
     }
     found = LabelRows.of(str(path), rows, lambda at: f"{path}, task {at}")
     return replace(found, notes=[f"{what}: {count:,}" for what, count in counts.items() if count])
+
+
+def read_label_studio_checks(path: Path) -> LabelRows:
+    """A row for each task that `softexposure tasks` wrote."""
+    return _checks(path, read_json(path, list[dict[str, Any]], _EXPECTED))
+
+
+def _checks(path: Path, tasks: list[dict[str, Any]]) -> LabelRows:
+    replies, others = [], []
+    for at, task in enumerate(tasks, 1):
+        data = task.get("data", task)
+        if not isinstance(data, dict) or LABEL_FIELD not in data:
+            others.append(at)
+            continue
+        try:
+            image, label = convert([data.get(IMAGE_FIELD), data[LABEL_FIELD]], tuple[str, str])
+            replies.append((at, image, label, _chosen(task)))
+        except ValidationError as error:
+            raise UserError(f"{path}, task {at}: {error}. Give {_EXPECTED}.") from None
+    if replies and others:
+        raise UserError(
+            f"{path}, task {others[0]} is not from `softexposure tasks`, as others are. Export them apart."
+        )
+    return answered_rows(str(path), replies, lambda at: f"{path}, task {at}")
+
+
+def _chosen(task: dict[str, Any]) -> list[str]:
+    """Every annotator's choice for a check."""
+    if "data" not in task:
+        return [convert(task.get(ANSWER) or "", str)]
+    done = [one for one in convert(task, _Task).annotations if not one.was_cancelled]
+    return [word for one in done for r in one.result if r.from_name == ANSWER for word in _labels(r.value)]
 
 
 def _full(task: _Task, fields: tuple[str, ...]) -> tuple[dict[str, Any], list[Answers]]:

@@ -1,0 +1,1 @@
+"""Putting checks before a person: on a page of our own, in Label Studio or in CVAT."""
