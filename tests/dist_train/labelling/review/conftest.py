@@ -42,7 +42,13 @@ def odd(tmp_path_factory):
     classes = write_csv(folder / "classes.csv", [("id", "name"), *CLASSES.items()])
     known = [("image", "label", "value"), ("known.png", "owl", 1), ("turned.jpg", "owl", 1)]
     shard_csv(folder / "images", write_csv(folder / "known.csv", known), folder / "data", classes, False)
-    pairs = [(IMAGES[0], "=1+1"), (IMAGES[1], "007"), (IMAGES[2], "owl"), (IMAGES[3], "owl"), (IMAGES[0], "=1+1")]
+    pairs = [
+        (IMAGES[0], "=1+1"),
+        (IMAGES[1], "007"),
+        (IMAGES[2], "owl"),
+        (IMAGES[3], "owl"),
+        (IMAGES[0], "=1+1"),
+    ]
     rows = [
         [escape(image), escape(label), "", f"0.{at + 1}23456789012345678", "0.8765", "-1.50", "why, 'so'"]
         for at, (image, label) in enumerate(pairs)

@@ -70,7 +70,9 @@ def test_answers_given_in_label_studio_come_back(server, browser, command, odd, 
         page.keyboard.press(key)
         page.locator("input[type=radio]:checked").wait_for(state="attached")
         page.screenshot(path=tmp_path / f"answer-{key}.png")
-        with page.expect_response(lambda reply: "/annotations" in reply.url and reply.request.method == "POST"):
+        with page.expect_response(
+            lambda reply: "/annotations" in reply.url and reply.request.method == "POST"
+        ):
             page.get_by_role("button", name="Submit").first.click()
     assert page.evaluate("window.pwned") is None
 
