@@ -63,6 +63,7 @@ function nextWith(letters, start) {
 function answer(letter) {
   const { at } = state;
   if (at === FINISHED || !source(checks[at].picture)) return; // Nobody answers for a picture that is not there.
+  if ($("large").open && $("lens").shown !== checks[at].picture) return $("large").close(); // It is an example.
   const before = state.answers[at];
   state.history = [...state.history.slice(1 - UNDO_STEPS), [at, before]];
   setAnswer(at, letter);
@@ -199,6 +200,7 @@ function render() {
     button.disabled = !checks[at] || (Boolean(check) && at > state.at && checks[at].group !== check.group);
     if (button.disabled) return;
     button.title = `${classes[checks[at].group].name}: ${checks[at].image}`;
+    button.classList.toggle("other", Boolean(check) && checks[at].group !== check.group);
     button.ariaCurrent = at === state.at;
     button.dataset.answer = state.answers[at];
     showPicture(button, checks[at].picture);

@@ -65,7 +65,8 @@ def test_an_audit_comes_back_with_only_its_values_changed(view, odd, relabelled,
     assert not any(word in tab.inner_text("body") for word in ("0.8", "Score", "why"))
     press(tab, "n", "u", "y", "n")
     assert tab.locator("#examples img").count() == 1  # The other known owl is in question.
-    press(tab, "s", "s")
+    tab.click("#examples button")
+    press(tab, "y", "s", "s")  # The first only closes the example.
     assert tab.inner_text("#totals") == "1 yes, 1 no, 2 skipped"
     path = saved(tab, tmp_path)
     rows = [[*row[:2], value, *row[3:]] for row, value in zip(odd.rows, ["0", "1", "", "", "0"], strict=True)]
@@ -154,7 +155,7 @@ def test_an_audits_order_does_not_follow_its_file(drawn, odd, tmp_path):
     def order(numbers, column):
         rows = [(f"{number:05}.jpg", "red disc", "", 0.5) for number in numbers]
         file = CheckFile.read(odd.write(tmp_path / "f.csv", [("image", "label", "value", column), *rows]))
-        return [check.sample for check in find_checks(file, Dataset.open(drawn.partial))]
+        return [int(check.pair[0][:5]) for check in find_checks(file, Dataset.open(drawn.partial))]
 
     rising = list(range(20))
     assert order(rising[::-1], "score") == rising[::-1]

@@ -24,7 +24,7 @@ NO_CALLS_HOME = {
 def server(tmp_path):
     if not (program := os.environ.get("LABEL_STUDIO")):
         pytest.skip("needs LABEL_STUDIO, the path of a label-studio program")
-    if [name for _, name in socket.if_nameindex() if name.startswith(("e", "w"))]:
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
         pytest.skip("starts a server, so it needs a network namespace with loopback alone")
     address = "http://127.0.0.1:8080"
     words = [program, "start", "--no-browser", "--internal-host", "127.0.0.1", "--port", "8080"]
