@@ -20,9 +20,11 @@ _UNANSWERED = "unanswered"
 
 def write_cvat(folder: Path, checks: list[Check], classes: list[Class], jpegs: Iterable[bytes]) -> None:
     names = _label_names({check.cls: classes[check.cls].name for check in checks})
-    (folder / "labels.json").write_text(json.dumps(list(map(_label, names.values())), indent=1) + "\n")
+    labels = list(map(_label, names.values()))
+    (folder / "labels.json").write_text(json.dumps(labels, indent=1) + "\n")
     root = Element("annotations")
     SubElement(root, "version").text = "1.1"
+    root.append(_meta(labels, len(checks)))
     with ZipFile(folder / "images.zip", "w") as archive:
         for at, (check, jpeg) in enumerate(zip(checks, jpegs, strict=True)):
             name = f"check-{at:05}.jpg"  # CVAT sorts frames by name.
@@ -46,6 +48,24 @@ def _label(name: str) -> dict[str, Any]:
             for key, kind, values in attributes
         ],
     }
+
+
+def _meta(labels: list[dict[str, Any]], frames: int) -> Element:
+    """The labels once more, as Datumaro and other readers of the format want them."""
+    meta = Element("meta")
+    task = SubElement(meta, "task")
+    SubElement(task, "size").text = str(frames)
+    SubElement(task, "mode").text = "annotation"
+    listed = SubElement(task, "labels")
+    for label in labels:
+        entry = SubElement(listed, "label")
+        SubElement(entry, "name").text = label["name"]
+        attributes = SubElement(entry, "attributes")
+        for fields in label["attributes"]:
+            attribute = SubElement(attributes, "attribute")
+            for key, value in (fields | {"values": "\n".join(fields["values"])}).items():
+                SubElement(attribute, key).text = str(value)
+    return meta
 
 
 def _label_names(names: dict[int, str]) -> dict[int, str]:
