@@ -96,7 +96,7 @@ def merged(labels: LabelTable, rng: np.random.Generator, scores: Scores) -> tupl
     side: np.ndarray = rng.normal(size=len(labels))
     for _ in range(POWER_ITERATIONS):
         side = np.bincount(image, values * np.bincount(label, values * side[image])[label], len(labels))
-        side /= np.linalg.norm(side) + 1e-12
+        side = side / (np.linalg.norm(side) + 1e-12)
     half = np.argsort(np.argsort(side, kind="stable")) * 2 // len(labels)
     return reveal(labels, scores.keys[half[image] == label % 2])
 
