@@ -5,6 +5,7 @@ python -m benchmarks.accuracy --data DATA --work DIR [--tables default peers ...
 
 import argparse
 import json
+import re
 import shutil
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -116,7 +117,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds coco/, fashion/ and cifar100.tar.gz")
     parser.add_argument("--work", type=Path, required=True, help="for shards, runs, results and the plot")
     parser.add_argument("--tables", nargs="*", choices=cases(), default=list(cases()))
-    parser.add_argument("--sources", nargs="+", default=["coco", "fashion", "cifar"])
+    parser.add_argument("--only", default="", help="a pattern for the cases, such as default_coco-paper10")
     parser.add_argument("--processes", type=int, default=1 if torch.cuda.is_available() else cores())
     options = parser.parse_args()
     benchmark = Benchmark(options.data, options.work.absolute())
@@ -124,7 +125,7 @@ def main() -> None:
         (options.work / folder).mkdir(parents=True, exist_ok=True)
     done = benchmark.results()
     wanted = dict.fromkeys(case for table in options.tables for case in cases()[table] if case not in done)
-    wanted = [case for case in wanted if case.labels.partition("-")[0] in options.sources]
+    wanted = [case for case in wanted if re.search(options.only, "_".join(map(str, case)))]
     with ProcessPoolExecutor(options.processes, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         for case, result in pool.map(benchmark.measure, wanted):
             print(*case, *(f"{key} {value:.1f}" for key, value in result.items()), flush=True)

@@ -9,6 +9,7 @@ MODELS = {
     "nameless": {"exposure.names": False},
     "distilled": SMALL,
     "resnet": SMALL | {"exposure.backbone": RESNET},
+    "resnet50": dict.fromkeys(["model.name", "exposure.backbone"], "resnet50.a1_in1k"),
     "probe": SMALL | {"exposure.backbone": RESNET},
 }
 """Settings. A `probe` is a linear classifier on the backbone's embeddings. The other models are `peers`."""
@@ -26,7 +27,20 @@ TARGETS = [
     "fashion-positives20",
 ]
 TARGETS += SELECTED
-ROUNDS = {"coco-likeliest": "coco-paper10", "fashion-suggested": "fashion-positives20"}
+ROUNDS = {
+    "coco-likeliest": "coco-paper10",
+    "fashion-suggested": "fashion-positives20",
+    "coco-taught": "coco-paper10",
+    "fashion-taught": "fashion-positives20",
+    "coco-uncertain": "coco-paper10",
+    "fashion-uncertain": "fashion-positives20",
+}
+"""Ways to choose five rounds of answers, and the labels that each starts from.
+
+`likeliest` is the top 1,000 over all classes. The rest are 300 a round: `suggest --likeliest`, `suggest`,
+and the scores nearest to 0.5.
+"""
+RANDOM = {"coco-random": ("coco-paper10", 15_000), "fashion-random": ("fashion-positives20", 4500)}
 RENAMED = ["coco-paper10", "fashion-positives20"]
 PEER_LOSSES = ["ne", "fe", "pasl", "llr"]
 SHARES = [10, 30, 50, 70, 90]
@@ -56,7 +70,7 @@ def cases() -> dict[str, list[Case]]:
         + [Case("default", labels + how) for labels in RENAMED for how in ("+shuffled", "+codes")],
         "small": [Case(model, "coco-paper10") for model in ("distilled", "resnet", "timm")]
         + [Case("resnet", "coco-paper10", "llr"), Case("resnet", "coco-full")]
-        + [Case("resnet", "cifar-keep10")],
+        + [Case(model, "textures-keep20") for model in ("default", "resnet50")],
         "targets": [Case("default", labels, loss) for loss in ("cse", "llr") for labels in TARGETS]
         + [Case("default", labels, "ne") for labels in SELECTED],
         "probes": [Case("probe", labels, loss) for labels in TARGETS for loss in ("cse", *PEER_LOSSES)],
@@ -66,5 +80,6 @@ def cases() -> dict[str, list[Case]]:
             for name in ROUNDS
             for labels in rounds(name)
         ],
+        "random": [Case("default", labels) for labels in RANDOM],
         "paper": [Case("probe", f"coco-keep{share}", loss) for share in SHARES for loss in plotted],
     }

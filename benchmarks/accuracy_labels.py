@@ -6,8 +6,9 @@ Answers are simulated, from the exhaustive labels.
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 
-from benchmarks.accuracy_cases import ROUNDS, rounds
+from benchmarks.accuracy_cases import RANDOM, ROUNDS, rounds
 from benchmarks.samples import prepare
 from dist_train import load_run
 from dist_train.inference import tables
@@ -20,6 +21,7 @@ from sharding.output import claim, publish_derived
 from sharding.relabel import relabel
 from sharding.summary import Summary
 
+CHECKS = 300
 LATE = ["bicycle", "bus", "dog", "umbrella", "bottle", "pizza", "chair", "tv"]
 JUDGED = {"coco-late": LATE, "coco-person": ["person"]}
 """The classes that a label set is about, where those are not all."""
@@ -55,14 +57,22 @@ def make(name, data, work, run_on):
         before = rounds(name[:-1])[int(name[-1]) - 1]
         if kind.startswith("likeliest"):
             mask(full, out, "likeliest", checks=1000, scores=scores(before), onto=work / before)
+        elif kind.startswith("uncertain"):
+            table = pl.read_parquet(file := scores(before))
+            table.with_columns(score=-(pl.col("score") - 0.5).abs()).write_parquet(file)
+            mask(full, out, "likeliest", checks=CHECKS, scores=file, onto=work / before)
         else:
-            _answer_suggestions(load_run(run_on(before)), work / before, Dataset.open(full), out)
+            budget = Budget(CHECKS, 0, likeliest=kind.startswith("suggested"))
+            _answer_suggestions(load_run(run_on(before)), work / before, Dataset.open(full), budget, out)
+    elif name in RANDOM:
+        base, checks = RANDOM[name]
+        mask(full, out, "spot-check", per_class=checks // len(Dataset.open(full).classes), onto=other(base))
     else:
         prepare(name, data, work)
 
 
-def _answer_suggestions(trained, labels, full, out):
-    rows = suggest(trained, trained.open(labels), Budget(300, 0)).select("image", "label")
+def _answer_suggestions(trained, labels, full, budget, out):
+    rows = suggest(trained, trained.open(labels), budget).select("image", "label")
     images = {name: at for at, name in enumerate(full.names(np.arange(len(full))))}
     classes = {entry.id: at for at, entry in enumerate(full.classes)}
     truth = [full.labels.dense(np.array([images[image]]))[0, classes[label]] for image, label in rows.rows()]

@@ -6,6 +6,7 @@ from benchmarks.accuracy_cases import (
     MASKS,
     PEER_LOSSES,
     PLOTS,
+    RANDOM,
     RENAMED,
     ROUNDS,
     SHARES,
@@ -59,6 +60,7 @@ def tables(results: dict[Case, dict]) -> str:
             table(header, targets("default")),
             table(header, targets("probe")),
             table(["answers", "model", *map(str, range(6))], answers),
+            table(["random checks", "mAP"], [[labels, figure("default", labels)] for labels in RANDOM]),
         ]
     )
 

@@ -25,11 +25,13 @@ LEAST_PER_CLASS = 10
 @dataclass(frozen=True)
 class Budget:
     missing: int = 1000
-    """Unknown labels that are likely to be present."""
+    """Unknown labels."""
     wrong: int = 100
     """Known labels that are likely to be wrong, at most: half of them absent and half present."""
     per_class: int | None = None
     """The most of one class, among each of the three kinds. By default, unknowns are spread evenly."""
+    likeliest: bool = False
+    """Choose the unknowns that are likeliest to be present, instead of those whose answers teach most."""
 
 
 class Ranking:
@@ -37,8 +39,11 @@ class Ranking:
         self.dataset = dataset
         sizes = {0: budget.missing, -1: budget.wrong - budget.wrong // 2, 1: budget.wrong // 2}
         classes = len(dataset.classes)
-        # Confirming all the obvious positives of a few classes would look to `cse` as if none were missing.
-        spread = {0: max(math.ceil(budget.missing / classes), LEAST_PER_CLASS)}
+        self.likeliest, self.log_positives = budget.likeliest, np.log1p(dataset.labels.positive_counts())
+        # A class's answers teach less with each one. Those that teach most get twice an even share.
+        spread = {
+            0: max(math.ceil(budget.missing / classes), LEAST_PER_CLASS) * (1 if budget.likeliest else 2)
+        }
         self.lists = {
             state: Shortlist(size, classes, budget.per_class or spread.get(state))
             for state, size in sizes.items()
@@ -49,11 +54,20 @@ class Ranking:
     def add(self, batch: BatchScores) -> None:
         for state, shortlist in self.lists.items():
             probabilities = batch.log_probabilities(present=state <= 0, known=state != 0)
-            floors = hardware.to_device(shortlist.floors, probabilities.device)
-            places = torch.nonzero((batch.labels == state) & batch.judged & (probabilities[0] >= floors)).T
+            priority = probabilities[0] if state or self.likeliest else self._teaching(probabilities[0])
+            floors = hardware.to_device(shortlist.floors, priority.device)
+            places = torch.nonzero((batch.labels == state) & batch.judged & (priority >= floors)).T
             row, label = places.cpu().numpy()
-            values = probabilities[:, places[0], places[1]].cpu().numpy()
+            values = torch.cat([priority[None], probabilities])[:, places[0], places[1]].cpu().numpy()
             shortlist.add(np.rec.fromarrays([batch.ids[row], label, *values], ENTRY))
+
+    def _teaching(self, log_probabilities: torch.Tensor) -> torch.Tensor:
+        """The log of an answer's variance over the number of its class's known positives.
+
+        This is uncertainty sampling (Lewis & Gale, 1994), weighted towards the classes that have least.
+        """
+        positives = hardware.to_device(self.log_positives, log_probabilities.device).float()
+        return log_probabilities + (-log_probabilities.expm1()).clamp(min=1e-30).log() - positives
 
     def best(self) -> dict[int, np.ndarray]:
         return {state: shortlist.best() for state, shortlist in self.lists.items()}

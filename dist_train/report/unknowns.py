@@ -21,7 +21,7 @@ from sharding.machine import cache_root
 
 SAMPLE = 2048
 QUICK_TO_INDEX = 100_000
-BUDGET = Budget(missing=12, wrong=0, per_class=1)
+BUDGET = Budget(missing=12, wrong=0, per_class=1, likeliest=True)
 BINS = 20
 
 

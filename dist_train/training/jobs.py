@@ -12,8 +12,9 @@ from filelock import FileLock, Timeout
 
 from dist_train import losses
 from dist_train.config.schema import Config
-from dist_train.exposure import extraction
-from dist_train.exposure.stage import Exposure, can_teach, open_stage
+from dist_train.evaluation import held_out
+from dist_train.exposure import extraction, names
+from dist_train.exposure.stage import Exposure, ExposureStage, can_teach, open_stage
 from dist_train.exposure.tokens import TokenLoader
 from dist_train.models import factory, pooling
 from dist_train.models.factory import Architecture
@@ -21,7 +22,7 @@ from dist_train.models.network import Network
 from dist_train.runs.checkpoints import Checkpoints
 from dist_train.runs.folder import LOCK, Run
 from dist_train.runtime import agreement, hardware, heartbeat
-from dist_train.runtime.files import read_tensors, remove_leftovers, write_json, write_tensors
+from dist_train.runtime.files import read_json, read_tensors, remove_leftovers, write_json, write_tensors
 from dist_train.runtime.interrupts import Stopped
 from dist_train.runtime.stopwatch import Stopwatch
 from dist_train.training.context import JobContext, begin, open_dataset
@@ -41,6 +42,7 @@ from sharding.order import Order
 from sharding.stream import Loader
 
 log = logging.getLogger(__name__)
+HELD_OUT = "held-out.json"
 RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 
@@ -127,6 +129,8 @@ class _Training:
                 init_head(network, stage, exposure, embedded=isinstance(loader, TokenLoader))
             if choose_compile(world.device, config.engine, steps * self.order.batch_size // world.size):
                 network.compile(dynamic=False)
+            if not validation and (exposure.prevalences is not None or isinstance(loader, TokenLoader)):
+                self._score_teacher(stage)
             self._announce(exposure, network)
             with open_engine(network, config, world, state) as engine:
                 loop = Loop(
@@ -152,14 +156,47 @@ class _Training:
         world, run = self.job.world, self.run
         log.info(f"The model is in {run.weights}")
         if not self.validation:
+            if figures := world.run_on_main(lambda: read_json(run.folder / HELD_OUT)):
+                log.info(
+                    "There is no data.val. The model's teacher ranks held-out known positives with "
+                    f"{held_out.describe(figures)}.\n{held_out.CANNOT_SHOW} "
+                    "A small model does worse than its teacher."
+                )
+            else:
+                log.info("There is no data.val to score it on. `softexposure split` makes one.")
             return None
         scorecard = self.validation.final(run.weights)
-        world.run_on_main(lambda: scorecard.save(run))
         result = scorecard.summary
+        if self.validation.positives_only:
+            result |= {"positives_only": True} | self._names_on(self.validation.evaluation.loader.dataset)
+        world.run_on_main(lambda: scorecard.save(run))
+        if self.validation.positives_only:
+            log.info(
+                "data.val has no verified negatives. The model ranks its known positives with "
+                f"{held_out.describe(result)}.\n{held_out.CANNOT_SHOW} "
+                "If the label file lists all that is present, shard it with --exhaustive."
+            )
+            return result
         log.info(
             f"mAP {result['map']:.2f} on {result['images']:,} images and {result['classes_scored']:,} classes"
         )
         return result
+
+    def _names_on(self, val: Dataset) -> dict[str, float]:
+        """Only under a loss that has used the backbone, since it may be a large download."""
+        config, world = self.job.config, self.job.world
+        if not world.run_on_main(
+            lambda: self.run.estimates.exists() and bool(names.text_model(config.exposure))
+        ):
+            return {}
+        with open_stage(val, config, world, self.stopwatch) as stage:
+            return held_out.of_names(stage)
+
+    def _score_teacher(self, stage: ExposureStage) -> None:
+        with self.stopwatch("validation"):
+            if not self.job.world.run_on_main((path := self.run.folder / HELD_OUT).exists):
+                figures = held_out.of_teacher(stage)
+                self.job.world.run_on_main(lambda: write_json(path, figures))
 
     def _announce(self, exposure: Exposure, network: Network) -> None:
         config, dataset, world = self.job.config, self.job.dataset, self.job.world

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,10 @@ class Validation:
     def __init__(self, job: JobContext, stopwatch: Stopwatch) -> None:
         config, run = job.config, Run(job.config.run.dir or "")
         val = open_dataset("data.val", config, job.world)
+        self.positives_only = not val.labels.totals()[1]
+        """Then the known positives are ranked against all other images."""
+        if self.positives_only:
+            val.labels = replace(val.labels, exhaustive=True)
         loader = job.loader(val.decoded_as(job.world.run_on_main(lambda: run.will_decode(job.dataset))))
         # Only the main rank reads the run folder. Those digests that matter here are few enough to send.
         seen = job.world.run_on_main(

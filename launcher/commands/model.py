@@ -100,15 +100,16 @@ def suggest(
     run: RunFolder,
     data: Data,
     out: Table,
-    missing: Annotated[
-        int, Option(min=0, max=MAX_SUGGESTIONS, help="How many unknown labels that are likely present.")
-    ] = 1000,
+    missing: Annotated[int, Option(min=0, max=MAX_SUGGESTIONS, help="How many unknown labels.")] = 1000,
     wrong: Annotated[
         int, Option(min=0, max=MAX_SUGGESTIONS, help="The most known labels that are likely wrong.")
     ] = 100,
     per_class: Annotated[
         int | None, Option(min=1, help="The most of a kind for one class. Default: unknowns are spread.")
     ] = None,
+    likeliest: Annotated[
+        bool, Option("--likeliest", help="List the likeliest unknowns, not those whose answers teach most.")
+    ] = False,
     model_only: Annotated[
         bool, Option("--model-only", help="Embed nothing: rank by the model's score, without reasons.")
     ] = False,
@@ -126,12 +127,12 @@ def suggest(
     from dist_train.labelling.suggest import Budget, suggest
 
     with open_run(run, changes) as trained:
-        rows = suggest(trained, trained.open(data), Budget(missing, wrong, per_class), model_only)
+        rows = suggest(trained, trained.open(data), Budget(missing, wrong, per_class, likeliest), model_only)
         trained.world.run_on_main(lambda: tables.write_table(out, rows))
         unknown = len(rows.filter(current="unknown"))
         if trained.world.is_main:
             print(
-                f"Wrote {unknown:,} likely missing and {len(rows) - unknown:,} likely wrong labels to {out}\n"
+                f"Wrote {unknown:,} unknown and {len(rows) - unknown:,} likely wrong labels to {out}\n"
                 "Set value to 1 (present) or 0 (absent) where you have checked, then give the file to "
                 "`softexposure relabel`."
             )

@@ -32,7 +32,7 @@ def test_the_shortlist_is_the_top_of_the_whole_table(seed, size, per_class, leve
     scores, shortlist = rng.integers(levels, size=(80, 6)).astype(np.float32), Shortlist(size, 6, per_class)
     for ids in np.split(rng.permutation(80), 16):
         row, label = np.nonzero(scores[ids] >= shortlist.floors)
-        shortlist.add(np.rec.fromarrays([ids[row], label, *[scores[ids[row], label]] * 3], ENTRY))
+        shortlist.add(np.rec.fromarrays([ids[row], label, *[scores[ids[row], label]] * 4], ENTRY))
         assert sum(map(len, shortlist._parts)) <= 2 * size
     expected, taken = [], Counter()
     for image, label in sorted(np.ndindex(80, 6), key=lambda place: -scores[place]):
@@ -48,12 +48,22 @@ def test_suggestions_are_the_unknowns_on_which_model_and_evidence_agree_most(lea
     names, evidence = data.dataset.names(ids), ExposureLookup(data, learnt.settings)(ids).numpy()
     scores = np.sqrt(trained.predict(learnt.images / name for name in names) * evidence)
     scores[data.dataset.labels.dense(ids) != 0] = 0
-    rows = suggest(trained, data.dataset, Budget(40, 0))
+    rows = suggest(trained, data.dataset, Budget(40, 0, likeliest=True))
     np.testing.assert_allclose(rows["score"], np.sort(scores, None)[::-1][:40], rtol=5e-3)
     pairs, labels = rows.select("image", "label").rows(), [label for label, _ in learnt.classes]
     own = [scores[names.index(image), labels.index(label)] for image, label in pairs]
     np.testing.assert_allclose(rows["score"], own, rtol=5e-3)
     assert len(learnt.truth & set(pairs)) >= 8  # Chance gives 3.
+
+
+def test_by_default_they_are_the_least_certain_for_their_classes_known_positives(learnt):
+    trained = load_run(learnt.run)
+    dataset = trained.open(learnt.partial)
+    known = dict(zip((entry.id for entry in dataset.classes), dataset.labels.positive_counts(), strict=True))
+    everything = suggest(trained, dataset, Budget(10_000, 0, 10_000, likeliest=True))
+    worth = [score * (1 - score) / (known[label] + 1) for label, score in everything["label", "score"].rows()]
+    expected = everything[np.argsort(worth)[::-1][:15].tolist()]["image", "label"]
+    assert set(suggest(trained, dataset, Budget(15, 0))["image", "label"].rows()) == set(expected.rows())
 
 
 def test_a_reason_names_true_examples_of_the_class(learnt):
@@ -142,7 +152,9 @@ def test_a_run_with_relative_paths_suggests_from_another_folder(job, tiny, drawn
 def test_unknowns_are_spread_over_the_classes_by_default(learnt):
     trained = load_run(learnt.run)
     spread, free = (
-        suggest(trained, trained.open(learnt.partial), Budget(320, 0, most))["label"].value_counts()["count"]
+        suggest(trained, trained.open(learnt.partial), Budget(320, 0, most, True))["label"].value_counts()[
+            "count"
+        ]
         for most in (None, 320)
     )
     assert spread.to_list() == [20] * 16

@@ -140,11 +140,12 @@ def test_a_corrected_command_may_take_a_folder_in_which_nothing_was_trained(job)
     assert job.train()["images"] == 101
 
 
-def test_a_validation_set_without_negatives_is_refused_before_training(job, drawn, tmp_path):
-    shard_csv(drawn.source / "images", drawn.source / "labels.csv", tmp_path / "val")
-    with pytest.raises(UserError, match="--exhaustive"):
-        job.train({"data.val": tmp_path / "val"})
-    assert not job.folder.exists()
+def test_a_validation_set_without_negatives_gives_a_figure_that_says_what_it_is(job, drawn, tmp_path, capsys):
+    mask(drawn.val, tmp_path / "val", "positives", keep=1.0)
+    result = job.train({"data.val": tmp_path / "val"})
+    assert "no verified negatives" in capsys.readouterr().out
+    assert result == json.loads((job.folder / "eval.json").read_text()) and result["positives_only"]
+    assert result["map"] == pytest.approx(job.train()["map"])
 
 
 def test_a_loss_that_is_not_finite_changes_no_weight_and_ends_the_run(job, monkeypatch):
