@@ -47,7 +47,7 @@ def test_a_name_is_trusted_as_far_as_the_labels_bear_it_out(device):
         found, trust = mean_ap(views, truth, known, wrong, device)
         assert found == pytest.approx(without, abs=1) and trust.max() < 0.5
     _, trust = mean_ap(views, truth, known, torch.cat([names[:5], names[5:].roll(1, 0)]), device)
-    assert trust[:5].min() > 0.5 > trust[5:].max()
+    assert trust[:5].min() > 2 * trust[5:].max()
 
 
 def test_classes_without_a_positive_go_by_their_names():
@@ -76,7 +76,8 @@ def test_with_one_view_a_known_positive_gets_the_discriminant_of_the_others():
     for image, label in np.ndindex(20, CLASSES):
         others = known[:, label].numpy() & (np.arange(200) != image)
         scores = centred @ inverse @ centred[others].sum(0)
-        assert raw[image, label].item() == pytest.approx(scores[image] / scores.std(), abs=2e-3)
+        expected = scores[image] / scores.std() if others.any() else 0
+        assert raw[image, label].item() == pytest.approx(expected, abs=2e-3)
 
 
 def test_regions_survive_two_bits(device):

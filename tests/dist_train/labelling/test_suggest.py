@@ -17,7 +17,7 @@ from dist_train.labelling.suggest import Budget, suggest
 from sharding.dataset import Dataset
 from sharding.importers.csv import shard_csv
 from sharding.relabel import relabel
-from sharding.spreadsheet import unescape
+from sharding.spreadsheet import escape, unescape
 
 
 def known(location):
@@ -104,7 +104,7 @@ def test_labels_that_contradict_the_model_are_listed_as_wrong(learnt, sheets, tm
         {"image": files[at // 16].name, "label": learnt.classes[at % 16][0], "value": value}
         for at, value in ((scores.argmax(), 0), (scores.argmin(), 1))
     ]
-    sheets.write(tmp_path / "flips.csv", planted)
+    sheets.write(tmp_path / "flips.csv", [row | {"label": escape(row["label"])} for row in planted])
     relabel(learnt.partial, tmp_path / "flips.csv", tmp_path / "noisy")
     rows = suggest(trained, trained.open(tmp_path / "noisy"), Budget(0, 2), model_only=True)
     expected = [(row["image"], row["label"], ("absent", "present")[row["value"]]) for row in planted]

@@ -4,7 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from dist_train.training.initialisation import starting_network
+from dist_train.exposure.stage import Exposure, open_stage
+from dist_train.runtime.stopwatch import Stopwatch
+from dist_train.runtime.world import World
+from dist_train.training.initialisation import init_head, new_network
 from sharding.dataset import Dataset
 from sharding.errors import UserError
 from sharding.importers.csv import shard_csv
@@ -12,12 +15,18 @@ from sharding.importers.csv import shard_csv
 QUICK = {"loss.name": "fe", "train.epochs": 1, "data.val": None}
 
 
-def test_classes_with_the_same_id_keep_their_rows_and_new_ones_start_at_their_prior(learnt, job, tmp_path):
+def test_classes_with_the_same_id_keep_their_rows_and_new_ones_start_at_their_prior(
+    learnt, job, tmp_path, capsys
+):
     (tmp_path / "classes.txt").write_text("/m/03\nnew\n=1+1\n")
     (tmp_path / "labels.csv").write_text('image,label,value\n"=<b>""00000.jpg",new,1\n')
     shard_csv(learnt.images, tmp_path / "labels.csv", tmp_path / "set", tmp_path / "classes.txt")
     config = job.config({"model.weights": learnt.run})
-    state = starting_network(config, Dataset.open(tmp_path / "set"), torch.float32, True).body.state_dict()
+    network = new_network(config, dataset := Dataset.open(tmp_path / "set"), torch.float32)
+    with open_stage(dataset, config, World(), Stopwatch("")) as stage:
+        init_head(network, stage, Exposure(), embedded=False)
+    assert f"Classes that are new since {learnt.run}: new\n" in capsys.readouterr().out
+    state = network.body.state_dict()
     for key, before in job.weights(learnt.run).items():
         found, expected = (
             (state[key][[0, 2]], before[[4, 0]]) if key.startswith("fc.") else (state[key], before)
