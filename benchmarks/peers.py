@@ -6,6 +6,8 @@ import numpy as np
 import timm
 import torch
 from sklearn.linear_model import LogisticRegression
+from timm.optim import create_optimizer_v2
+from timm.scheduler import CosineLRScheduler
 from timm.task import MultiLabelClassificationTask
 from torch.nn.functional import normalize
 
@@ -61,9 +63,9 @@ def timm_multi_label(train, val):
     model = timm.create_model(SMALL["model.name"], pretrained=True, num_classes=targets.shape[1])
     model.to(stock.DEVICE, memory_format=torch.channels_last)
     task = MultiLabelClassificationTask(model, criterion_kwargs={"loss_type": "asl"}, device=stock.DEVICE)
-    optimiser = timm.optim.create_optimizer_v2(model, "adamw", lr=1e-3, weight_decay=0.01)
+    optimiser = create_optimizer_v2(model, "adamw", lr=1e-3, weight_decay=0.01)
     steps = epochs * -(-len(targets) // batch_size)
-    schedule = timm.scheduler.CosineLRScheduler(optimiser, steps, warmup_t=steps // 10, t_in_epochs=False)
+    schedule = CosineLRScheduler(optimiser, steps, warmup_t=steps // 10, t_in_epochs=False)
     with torch.autocast(stock.DEVICE.type, torch.bfloat16, cache_enabled=False):
         batches = (
             batch

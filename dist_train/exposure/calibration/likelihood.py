@@ -58,7 +58,7 @@ class Likelihood:
             [one, t - t.asinh(), t.asinh(), one, liking, one, one, soft, -(soft**2) / 2, 0 * one, 0 * one], 1
         )
         self.curve = torch.tensor([row[0] for row in PRIORS], device=t.device)
-        self.design = self.basis[..., None] * one_hot(self.curve)
+        self.design = self.basis[..., None] * one_hot(self.curve, 4)
         share, self.slope, variance = fit_mixture(counts, t)
         # A class with few positives in the sample shows no second mode, and takes the others' known share.
         sampled = totals[:, 0] * counts.sum((1, 2)) / self.images
