@@ -29,7 +29,8 @@ def write_tasks(tool: str, checks: list[Check], dataset: Dataset, out: Path, siz
 
 
 def answers_by_row(file: CheckFile, export: LabelRows) -> dict[int, bool]:
-    pairs, answers = file.pairs(), {}
+    pairs = file.pairs()
+    answers: dict[int, bool] = {}
     for line, image, label, value in export.frame.iter_rows():
         if (image, label) not in pairs:
             raise UserError(
