@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dist_train.exposure.calibration.likelihood import TAGGING, Likelihood
+from dist_train.exposure.calibration.likelihood import INTERCEPT, SLOPES, TAGGING, Likelihood
 from dist_train.exposure.calibration.mixed_model import fit
 
+MAX_SLOPE = 2.0
+"""Of logit q over the score, for a rare class."""
 MODEL_ERROR = 0.15
 """A deviation of the log count that no number of labels removes."""
 TOLERANCE = 1.5
@@ -74,8 +76,9 @@ def calibrate(counts: Tensor, totals: Tensor) -> Calibration:
 
     coefficients = mean(model.weights[..., :TAGGING])
     missing = (model.unknowns * (coefficients @ model.basis[:, :TAGGING].T).sigmoid()).sum(1)
-    coefficients[:, 2] -= coefficients[:, 1]
     present = totals[:, 0] + missing
+    coefficients = _flattened(coefficients, model, missing, present / model.images)
+    coefficients[:, 2] -= coefficients[:, 1]
     # Selection on the score is taken as a guide to selection on what the score does not show.
     hidden = missing * (mean(model.selection()) / 2).tanh()
     least = (rival_regimes * rival.missing).sum(0) * math.exp(-2 * MODEL_ERROR)
@@ -93,3 +96,17 @@ def calibrate(counts: Tensor, totals: Tensor) -> Calibration:
         loadings=torch.column_stack([common, hidden, MODEL_ERROR * (missing * present).sqrt()]),
         rivals=torch.stack([missing if refuted else least, shape]),
     )
+
+
+def _flattened(coefficients: Tensor, model: Likelihood, missing: Tensor, prevalences: Tensor) -> Tensor:
+    """[C, 3] with capped slopes, and intercepts that keep each class's `missing` count.
+
+    Where labels were chosen by score, their steep rise passes in part for that of q, which would make the
+    targets far too sure. A common class may be steeper, since its two modes are fewer deviations apart.
+    """
+    slopes = coefficients[:, SLOPES].minimum(MAX_SLOPE / (1 - prevalences[:, None]))
+    intercepts, rise = coefficients[:, INTERCEPT].clone(), slopes @ model.basis[:, SLOPES].T
+    for halving in range(20):
+        counts = (model.unknowns * (intercepts[:, None] + rise).sigmoid()).sum(1)
+        intercepts += 32 / 2**halving * (missing - counts).sign()
+    return torch.column_stack([intercepts, slopes])
