@@ -85,7 +85,7 @@ def decode(
 
     left, top, right, bottom = crop
     side = size * decoding.oversampling if crop == WHOLE else size
-    pixels = _upright(data, side / (right - left), side / (bottom - top), decoding.white_level)
+    pixels = upright(data, side / (right - left), side / (bottom - top), decoding.white_level)
     pixels = np.require(pixels[region(crop, *pixels.shape[:2])], requirements=["C", "W"])
     # On channels-last uint8, torch has a SIMD kernel that is several times as fast as Pillow's.
     resized = resize(torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2), size, flip)
@@ -144,7 +144,7 @@ def prepare(data: bytes, max_side: int | None = None, rotation: int = 0) -> byte
                 pixels = np.asarray(image)
                 pixels = np.rot90(pixels, rotation // 90) if rotation else _turn(pixels, _orientation(source))
                 return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), 92, colorsubsampling="420")
-    _upright(data, 1, 1)
+    upright(data, 1, 1)
     return data
 
 
@@ -174,7 +174,7 @@ def _scaled(size: tuple[int, int], longest: int) -> tuple[int, int]:
     return width, height
 
 
-def _upright(data: bytes, width: float, height: float, white: int | None = None) -> np.ndarray:
+def upright(data: bytes, width: float, height: float, white: int | None = None) -> np.ndarray:
     """uint8 [H, W, 3], at the smallest cheap scale that still has `width` and `height`."""
     try:
         return _upright_jpeg(data, width, height)

@@ -140,8 +140,8 @@ def _minimal_fields(path: Path, tasks: list[dict[str, Any]]) -> tuple[str, ...]:
                 kinds[name][isinstance(value, str)] += 1
     if len(kinds) > 1 and (doubtful := [name for name, counts in kinds.items() if not counts[False]]):
         raise UserError(
-            f"{path}: {quoted(doubtful[0])} may be an answer or a task's data. Name each field of answers "
-            f"among {quoted(list(kinds))} with --label-key, or export as JSON."
+            f"{path}: {quoted(doubtful[0])} may be an answer or a task's data. Export as JSON, or give "
+            f"`shard label-studio` each field of answers among {quoted(list(kinds))} as --label-key."
         )
     return tuple(kinds)
 

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from sharding.dataset import Dataset
-from sharding.images import _upright
+from sharding.images import upright
 from sharding.parallel import ordered_map
 from sharding.progress import progress
 
@@ -17,7 +17,7 @@ _ENCODERS: dict[str, dict[str, int]] = {"WEBP": {"quality": 75, "method": 1}, "J
 
 def picture(dataset: Dataset, sample: int, size: int, kind: str) -> bytes:
     """At most `size` pixels on the longer side. Encoding it anew leaves a photo's metadata behind."""
-    pixels = _upright(dataset.read(np.array([sample]))[0], size, size, dataset.decoding.white_level)
+    pixels = upright(dataset.read(np.array([sample]))[0], size, size, dataset.decoding.white_level)
     image = Image.fromarray(pixels)
     image.thumbnail((size, size), Image.Resampling.BICUBIC)
     image.save(file := io.BytesIO(), kind, **_ENCODERS[kind])
