@@ -1,6 +1,7 @@
 """Fitting a run's thresholds to a labelled data set or to an audit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,13 @@ ADVICE = {
 def from_audit(run: Run, files: Sequence[Path], target: float | None) -> Thresholds:
     filled = read_audit(run, files)
     answers = filled.answers
-    choice = threshold_search.choose(answers.posterior(), answers.census, target)
     count = np.count_nonzero(answers.values)
     basis = f"{count:,} checks of the unknown labels of {Path(filled.about['location']).name}"
     if blank := len(answers.values) - count:
         basis += f" ({blank:,} more are blank, and taken to have been skipped regardless of the image)"
-    return _described(run, choice, answers.census.unknown.sum(1), target, basis, "Audit more labels")
+    choose = partial(threshold_search.choose, answers.posterior(), answers.census)
+    choice = _shippable(choose, target, basis, "Draw a further audit and give both files")
+    return _described(run, choice, answers.census.unknown.sum(1), target, basis)
 
 
 def from_data(trained: TrainedModel, dataset: Dataset, target: float | None) -> Thresholds:
@@ -55,21 +57,26 @@ def from_data(trained: TrainedModel, dataset: Dataset, target: float | None) -> 
     if census.unknown.any():
         basis += ", with unknown labels counted as absent"
         remedy = "Unknown labels count as absent here, so use `softexposure audit` and --audit"
-    choice = trained.world.run_on_main(lambda: threshold_search.from_labels(census, target))
-    return _described(run, choice, census.present.sum(1), target, basis, remedy)
+    choose = partial(threshold_search.from_labels, census)
+    choice = trained.world.run_on_main(lambda: _shippable(choose, target, basis, remedy))
+    return _described(run, choice, census.present.sum(1), target, basis)
 
 
-def _described(
-    run: Run, choice: Choice, support: np.ndarray, target: float | None, basis: str, remedy: str
-) -> Thresholds:
+def _shippable(
+    choose: Callable[[float | None], Choice], target: float | None, basis: str, remedy: str
+) -> Choice:
+    choice = choose(target)
+    if np.isfinite(choice.cuts).any():
+        return choice
+    lower = (tenths / 10 for tenths in range(9, 0, -1) if tenths / 10 < (target or 0))
+    if possible := next((one for one in lower if np.isfinite(choose(one).cuts).any()), None):
+        remedy += f", or ask for --precision {possible:g}, which some reach"
+    aim = f" at a precision of {100 * target:g}%" if target else ""
+    raise UserError(f"No class can ship{aim}, going by {basis}. {remedy}. Nothing was stored.")
+
+
+def _described(run: Run, choice: Choice, support: np.ndarray, target: float | None, basis: str) -> Thresholds:
     ships = np.isfinite(choice.cuts)
-    if not ships.any():
-        best = int(choice.class_precision.argmax())
-        raise UserError(
-            f"No class can ship{f' at a precision of {target:.0%}' if target else ''}, going by {basis}. "
-            f"The best tags of {run.classes()[best].name!r} come nearest, at about "
-            f"{choice.class_precision[best]:.0%}. {remedy}, or lower --precision. Nothing was stored."
-        )
     rows: list[dict[str, Any]] = []
     for at, entry in enumerate(run.classes()):
         rates = {

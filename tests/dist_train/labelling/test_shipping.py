@@ -135,7 +135,7 @@ def test_mistakes_are_refused(learnt, run, fill, figures, command, sheets, tmp_p
         (["audit", run, "--data", learnt.full, *out], "no unknown label"),
         (["thresholds", run, "--data", learnt.partial], "was trained on the labels"),
         (["thresholds", run, "--audit", file, "--precision", 80], "between 0 and 1"),
-        (["thresholds", run, "--audit", file, "--precision", 0.999], "No class can ship"),
+        (["thresholds", run, "--audit", file, "--precision", 0.999], "No class can ship.*99.9%"),
         (["predict", run, learnt.full, "--decide", *out], "no thresholds"),
     ):
         with pytest.raises(UserError, match=complaint):
