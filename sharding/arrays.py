@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
+from sharding import locks, retries
 from sharding.atomic import atomic
-from sharding.errors import UserError
+from sharding.errors import UserError, is_passing
 from sharding.machine import cache_root
 from sharding.manifest import Table, checksum
 from sharding.storage import Location
@@ -27,12 +27,16 @@ def save(folder: Location, part: str, arrays: dict[str, np.ndarray]) -> dict[str
 def load(folder: Location, table: Table, cache_dir: str | None, verify: bool = False) -> np.ndarray:
     """Map a table into memory. Its size is always checked, and its checksum on download or if asked."""
     file = folder / table.path
-    try:
-        path = Path(file.path) if file.is_local else _download(file, table, cache_dir)
+
+    def read(path: Path) -> np.ndarray:
         if path.stat().st_size != table.bytes or (verify and checksum(path) != table.sha256):
             raise ValueError(path)
         # A plain view, because indexing a np.memmap costs a Python call each time.
         return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+
+    try:
+        path = Path(file.path) if file.is_local else _download(file, table, cache_dir)
+        return retries.reading(path, lambda: read(path))
     except FileNotFoundError:
         raise UserError(
             f"{file} is missing. Restore it; the result of mask or relabel needs its source to stay in place."
@@ -45,6 +49,8 @@ def load(folder: Location, table: Table, cache_dir: str | None, verify: bool = F
             ) from None
         raise UserError(f"{file} differs from its manifest. Restore it, or shard the data again.") from None
     except OSError as error:
+        if is_passing(error):
+            raise
         raise UserError(f"cannot load {file}: {error}. Check the permissions and free space.") from None
 
 
@@ -53,7 +59,7 @@ def _download(file: Location, table: Table, cache_dir: str | None) -> Path:
         raise ValueError(table.sha256)
     path = cache_root(cache_dir) / "tables" / f"{table.sha256}.npy"
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):  # the ranks of a node download it once
+    with locks.held(path.with_suffix(".lock")):  # the ranks of a node download it once
         if not path.exists() or checksum(path) != table.sha256:
             with atomic(path) as scratch:
                 file.download(scratch)

@@ -3,11 +3,10 @@
 import hashlib
 import os
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
+from sharding import locks
 from sharding.errors import UserError
 from sharding.manifest import Shard
 
@@ -79,8 +78,8 @@ class ImageCache:
     def _note(self, used: int) -> None:
         self._used.write_bytes(max(used, 0).to_bytes(8))
 
-    def _lock(self) -> FileLock:
-        return FileLock(self._folder / "lock", poll_interval=0.002)
+    def _lock(self) -> AbstractContextManager[None]:
+        return locks.held(self._folder / "lock", poll_seconds=0.002)
 
     def _path(self, shard: Shard) -> Path:
         # Not the whole path, which differs between a data set and its masks.

@@ -14,7 +14,7 @@ import numpy as np
 from sharding import arrays, digests
 from sharding.cache import ImageCache
 from sharding.decoding import Decoding
-from sharding.errors import UserError
+from sharding.errors import Fault, UserError
 from sharding.index import ENTRY
 from sharding.labels import LabelTable, Rows
 from sharding.machine import cache_root
@@ -138,6 +138,8 @@ class Dataset:
             try:
                 self._check_size(shard)
                 self._fetch(shard, np.array([last]))
+            except Fault:
+                raise
             except UserError:
                 raise UserError(
                     f"{self.location} takes its images from {self.folder / shard.path}, which is gone or has "
@@ -185,8 +187,8 @@ class Dataset:
             data = file.read_range(start, stop)
         except FileNotFoundError:
             raise _missing(file) from None
-        except UserError:
-            if file.is_local:  # a store that has just failed for good would only be waited for again
+        except UserError as error:
+            if file.is_local and not isinstance(error, Fault):
                 self._check_size(shard)
             raise
         images = self._split(ids, data)

@@ -3,28 +3,25 @@
 import os
 import posixpath
 import re
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar
 from urllib.parse import quote, unquote
 
+from sharding import retries, stores
 from sharding.atomic import atomic
-from sharding.errors import UserError
+from sharding.errors import BUGS, Fault, UserError, is_passing
+from sharding.stores import HTTP, S3
 
-RETRY_WAITS = (0.1, 0.5, 2.0, 5.0)  # seconds before each further attempt
-_TIMEOUT = 60  # seconds for which a connection may stay silent
-
-_HTTP = ("http", "https")
-_S3 = ("s3", "s3a")
 _URL = re.compile(r"([A-Za-z][\w+.-]*)://(?:([^/?]*)@)?([^/?]*)([^?]*)(?:\?(.*))?", re.DOTALL)
 # Passwords hold slashes, so after "user:" all up to the last "@" counts as secret, unless it is a port.
 _USER = re.compile(r"(?<=s3://)[^/@:\s]*:\S*@|(?<=://)(?:[^/@:\s]*:(?!\d+/)[^?\s]*@|[^/?\s]*@)")
 _QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*")
+_answered: set[tuple[str, str]] = set()
+"""The protocols and hosts of the stores that have answered this process or its parent."""
 
 T = TypeVar("T")
 
@@ -70,11 +67,11 @@ class Location:
         if parts is None or (secret and "/" in secret[0]):
             raise UserError(f"{redact(text)} is not a plain URL. In a password, write / as %2F.")
         protocol, user, host, path, query = parts.groups(default="")
-        path = unquote(path) if protocol in _HTTP else path
+        path = _unescaped(path) if protocol in HTTP else path
         return cls(posixpath.normpath(path or "/"), protocol, host, user, query)
 
     def __str__(self) -> str:
-        path = quote(self.path) if self.protocol in _HTTP else self.path
+        path = quote(self.path, safe="/%") if self.protocol in HTTP else self.path
         return f"{self.protocol}://{self.host}{path}" if self.protocol else path
 
     def __truediv__(self, name: str) -> "Location":
@@ -83,6 +80,7 @@ class Location:
             return Location.parse(name)
         if name.startswith("/"):
             return Location(name)
+        name = name.replace("%", "%25") if self.protocol in HTTP else name
         path = posixpath.normpath(f"{self.path.rstrip('/')}/{name}")
         return Location(path, self.protocol, self.host, self.user, self.query)
 
@@ -98,7 +96,12 @@ class Location:
 
     @property
     def is_read_only(self) -> bool:
-        return self.protocol in _HTTP
+        return self.protocol in HTTP
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether it is read with a secret that only its URL can carry, and so no manifest."""
+        return self.protocol in HTTP and bool(self.user or self.query)
 
     def size(self) -> int:
         """Bytes in the file. Like every read, raises FileNotFoundError if there is none."""
@@ -120,7 +123,7 @@ class Location:
                     file.seek(start)
                     data = file.read(stop - start)
             else:
-                data = self._store.cat_file(self._key, start=start, end=stop)
+                data = stores.read_range(self._store, self._key, start, stop)
             if len(data) > stop - start:
                 raise UserError(f"{self}: the server ignores range requests. Use one that supports them.")
             if len(data) < stop - start:
@@ -140,7 +143,9 @@ class Location:
             found = self._attempt(lambda: self._store.ls(self._key, detail=False))
         except FileNotFoundError:
             return []
-        return sorted(posixpath.basename(path.rstrip("/")) for path in found)
+        # S3 consoles make a folder by storing an empty object under its name.
+        marker = f"{self.host}{self.path.rstrip('/')}/"
+        return sorted(posixpath.basename(path.rstrip("/")) for path in found if path != marker)
 
     @contextmanager
     def create(self) -> Iterator[Path]:
@@ -168,13 +173,13 @@ class Location:
             self._attempt(Path(self.path).unlink, "delete")
 
     def _upload(self, source: Path) -> None:
-        if self.protocol not in _S3:  # there this would create a mistyped bucket
+        if self.protocol not in S3:  # there this would create a mistyped bucket
             self._store.makedirs(posixpath.dirname(self._key), exist_ok=True)
         self._store.put_file(str(source), self._key)
 
     @property
     def _key(self) -> str:
-        if self.protocol in _S3:
+        if self.protocol in S3:
             return str(self)
         url = str(self).replace("://", f"://{self.user}@", 1) if self.user else str(self)
         return f"{url}?{self.query}" if self.query else url
@@ -182,66 +187,36 @@ class Location:
     @property
     def _store(self) -> Any:
         root = Location("/", self.protocol, self.host, self.user, self.query)
-        return _file_system(self.protocol, root._key, self.user, os.getpid())
+        try:
+            return stores.client(self.protocol, root._key, self.user, os.getpid())
+        except (ImportError, ValueError) as error:
+            raise UserError(f"cannot open {root}: {redact(str(error))}.") from None
 
     def _attempt(self, action: Callable[[], T], verb: str = "read") -> T:
-        waits = iter(() if self.is_local else RETRY_WAITS)
-        while True:
-            try:
-                return action()
-            except UserError:
-                raise
-            except FileNotFoundError as error:
-                # fsspec's HTTP back end reports any failure to find a size, even a lost connection, this way.
-                cause = error.__cause__
-                if self.protocol not in _HTTP or cause is None or _is_missing(cause):
-                    raise FileNotFoundError(f"{self} does not exist") from None
-                failure = cause
-            except Exception as error:  # each store has exception types of its own
-                failure = error
-            wait = next(waits, None)
-            if wait is None or _is_refusal(failure):
-                raise self._failure(verb, failure) from None
-            time.sleep(wait)
+        store = self.protocol, self.host
+        try:
+            result = retries.patiently(action, f"{verb} {self}", self.is_local or store in _answered)
+        except (UserError, *BUGS):
+            raise
+        except Exception as error:  # each store has exception types of its own
+            # fsspec's HTTP back end reports any failure to find a size, even a refusal, as a missing file.
+            failure = error.__cause__ or error if self.protocol in HTTP else error
+            if isinstance(failure, FileNotFoundError) or retries.reply_of(failure)[0] == 404:
+                raise FileNotFoundError(f"{self} does not exist") from None
+            raise self._failure(verb, failure) from None
+        _answered.add(store)
+        return result
 
     def _failure(self, verb: str, error: BaseException) -> UserError:
         reason = redact(getattr(error, "strerror", None) or str(error) or type(error).__name__)
         if isinstance(error, EOFError) or "not satisfiable" in reason.lower():
             return UserError(f"cannot {verb} {self}: it is shorter than it was. Restore it.")
         remedy = "the path, its permissions and the disk" if self.is_local else "the address and credentials"
-        return UserError(f"cannot {verb} {self}: {reason}. Check {remedy}.")
+        kind = Fault if self.is_local and is_passing(error) else UserError
+        return kind(f"cannot {verb} {self}: {reason}. Check {remedy}.")
 
 
-def _is_missing(error: BaseException) -> bool:
-    return isinstance(error, FileNotFoundError) or getattr(error, "status", None) == 404
-
-
-def _is_refusal(error: BaseException) -> bool:
-    """Whether asking again would get the same answer."""
-    return (
-        isinstance(error, PermissionError)
-        or getattr(error, "status", None) in (400, 401, 403, 416)
-        or type(error).__name__ == "NoCredentialsError"
-    )
-
-
-@cache
-def _file_system(protocol: str, root: str, user: str, process: int) -> Any:
-    """One client for each store and process, since connections do not survive a fork."""
-    import fsspec
-
-    options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
-    if protocol in _S3:
-        # Otherwise botocore asks a link-local address for credentials, which nobody gave us.
-        os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
-        key, _, secret = user.partition(":")
-        options |= {"key": unquote(key), "secret": unquote(secret)} if user else {}
-    elif protocol in _HTTP:
-        import aiohttp
-
-        timeout = aiohttp.ClientTimeout(sock_connect=_TIMEOUT, sock_read=_TIMEOUT)
-        options |= {"encoded": True, "client_kwargs": {"timeout": timeout}}
-    try:
-        return fsspec.url_to_fs(root, **options)[0]
-    except (ImportError, ValueError) as error:
-        raise UserError(f"cannot open {redact(root)}: {redact(str(error))}.") from None
+def _unescaped(path: str) -> str:
+    """An HTTP path as text. `%2F` stays, because it is not a `/`, and so a `%` stays `%25`."""
+    whole = re.sub("%(?![0-9A-Fa-f]{2})", "%25", path)
+    return unquote(re.sub("%(?=2[Ff5])", "%25", whole))

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from dist_train.runtime import agreement
 from dist_train.runtime.world import World
+from sharding import locks, retries
 from sharding.atomic import PARTIAL, atomic
-from sharding.errors import UserError
+from sharding.errors import Damaged, UserError, cause, is_passing
 
 log = logging.getLogger(__name__)
 INPUTS = "inputs.json"
@@ -39,9 +40,11 @@ def folder(parent: Path, kind: str, world: World, **inputs: Any) -> Path:
         if not (path / INPUTS).exists():
             try:
                 path.mkdir(parents=True, exist_ok=True)
-                with FileLock(path / "lock"), atomic(path / INPUTS) as scratch:
+                with locks.held(path / "lock"), atomic(path / INPUTS) as scratch:
                     scratch.write_text(_describe(inputs))
             except OSError as error:
+                if is_passing(error):
+                    raise
                 raise UserError(
                     f"Cannot write to {path}: {error.strerror}. Set exposure.cache_dir."
                 ) from None
@@ -59,10 +62,10 @@ def filling(path: Path, world: World) -> Iterator[None]:
 
         def acquire() -> None:
             try:
-                stack.enter_context(FileLock(path / "lock", timeout=0))
+                stack.enter_context(locks.held(path / "lock", timeout=0))
             except Timeout:
                 log.info("Waiting for another job that is filling %s", path)
-                stack.enter_context(FileLock(path / "lock"))
+                stack.enter_context(locks.held(path / "lock"))
             for abandoned in path.glob(f".*{PARTIAL}"):
                 abandoned.unlink()
 
@@ -72,13 +75,25 @@ def filling(path: Path, world: World) -> Iterator[None]:
 
 
 def save(path: Path, array: np.ndarray) -> None:
-    with atomic(path) as scratch, scratch.open("wb") as file:
-        np.save(file, array, allow_pickle=False)
+    def write() -> None:
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            np.save(file, array, allow_pickle=False)
+
+    retries.patiently(write, f"write {path}")
 
 
 def load(path: Path, mode: Any = "r") -> np.ndarray:
     """The array, memory-mapped."""
+
+    def read() -> np.ndarray:
+        try:
+            return np.load(path, mmap_mode=mode, allow_pickle=False)
+        except (FileNotFoundError, ValueError, EOFError) as error:
+            raise Damaged(
+                f"Cannot read {path}: {error}. Delete {path.parent} to have it made again."
+            ) from None
+
     try:
-        return np.load(path, mmap_mode=mode, allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Delete {path.parent} to have it made again.") from None
+        return retries.reading(path, read)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {cause(error)}") from None

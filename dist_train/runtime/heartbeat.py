@@ -9,8 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dist_train.runtime.interrupts import FAULT, Fault
-from sharding.errors import MISTAKE, UserError
+from sharding.errors import Fault, UserError, exit_status
 
 BEAT_SECONDS = 1.0
 GRACE_SECONDS = 15.0
@@ -50,7 +49,7 @@ class Heartbeat:
         self.silent.set()
         if not all_done and not self.left.wait(GRACE_SECONDS):
             print(f"error: {self.error}", file=sys.stderr, flush=True)
-            os._exit(FAULT if isinstance(self.error, Fault) else MISTAKE)
+            os._exit(exit_status(self.error))
 
     def _beat(self) -> bool:
         """Returns True once all ranks are done, and False once one has failed or is silent."""

@@ -7,11 +7,11 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from sharding.errors import UserError, reported
+from sharding import retries
+from sharding.errors import BUG, BUGS, FAULT, Fault, reported
 from sharding.signals import SIGNALS
 
-FAULT = 75
-"""The exit status of a rank that is worth starting again: EX_TEMPFAIL."""
+__all__ = ["FAULT", "Fault", "Stopped", "exit_statuses", "on_signal", "stop_now"]
 
 
 class Stopped(SystemExit):
@@ -21,20 +21,22 @@ class Stopped(SystemExit):
         super().__init__(128 + number)
 
 
-class Fault(UserError):
-    """Another process or host has failed. The command itself is right."""
-
-
 @contextmanager
 def on_signal(handler: Callable[[int], None]) -> Iterator[None]:
     """Python delivers signals to the main thread only, so elsewhere this does nothing."""
     numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda received, _: handler(received)) for number in numbers}
+
+    def receive(number: int, _frame: object) -> None:
+        retries.HURRY.set()
+        handler(number)
+
+    before = {number: signal.signal(number, receive) for number in numbers}
     try:
         yield
     finally:
         for number, previous in before.items():
             signal.signal(number, previous)
+        retries.HURRY.clear()
 
 
 def stop_now(number: int) -> None:
@@ -43,14 +45,12 @@ def stop_now(number: int) -> None:
 
 @contextmanager
 def exit_statuses() -> Iterator[None]:
-    """Report errors, and exit so that a launcher can tell a mistake from a fault or a crash."""
+    """Report errors, and exit so that a launcher can tell a fault from a mistake or a bug."""
     try:
         with reported():
-            try:
-                yield
-            except Fault as fault:
-                print(f"error: {fault}", file=sys.stderr)
-                sys.exit(FAULT)
-    except Exception:
+            yield
+    except Exception as error:
         traceback.print_exc()
-        sys.exit(FAULT)
+        # torch reports a failing GPU or network as a RuntimeError.
+        recurs = isinstance(error, (*BUGS, ImportError, NotImplementedError, RecursionError, ValueError))
+        sys.exit(BUG if recurs else FAULT)

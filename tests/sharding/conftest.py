@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sharding import storage
+from sharding import retries
 from sharding.dataset import Dataset
 from sharding.importers.csv import shard_csv
 from sharding.options import Options
@@ -79,7 +79,7 @@ def forty(pictures, file):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(storage, "RETRY_WAITS", (0, 0, 0))
+    monkeypatch.setattr(retries, "WAITS", (0, 0, 0))
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -91,6 +91,11 @@ class Handler(BaseHTTPRequestHandler):
         is_shard = path.suffix == ".tar" and self.command == "GET"
         fault = server.faults.pop(0) if is_shard and server.faults else None
         server.requests += [self.path] * is_shard
+        if isinstance(fault, tuple):
+            self.send_response(fault[0])
+            for name, value in {"Content-Length": "0", **fault[1]}.items():
+                self.send_header(name, value)
+            return self.end_headers()
         if server.token != url.query or isinstance(fault, int) or not path.is_file():
             return self.send_error(403 if server.token != url.query else fault or 404)
         body, span = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
@@ -110,8 +115,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def http(tmp_path, quick_retries):
+def http(tmp_path, quick_retries, monkeypatch):
     """Serves the test's folder on loopback."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False) as server:
         server.request_queue_size = 64
         server.server_bind()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from sharding import storage
+from sharding import stores
 from sharding.dataset import Dataset
 from sharding.errors import UserError
 from sharding.importers.folders import shard_folders
@@ -196,7 +196,7 @@ def test_s3_faults_are_named(forty, s3, file):
 
 def test_the_instance_metadata_lookup_is_off_unless_asked_for(s3, monkeypatch):
     monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
-    storage._file_system.__wrapped__("s3", s3, "", 0)  # makes the client, which connects to nothing yet
+    stores.client.__wrapped__("s3", s3, "", 0)  # makes the client, which connects to nothing yet
     assert os.environ["AWS_EC2_METADATA_DISABLED"] == "true"
 
 
