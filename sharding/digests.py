@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
+from sharding import locks
 from sharding.atomic import atomic
 from sharding.parallel import ordered_map
 
@@ -54,7 +54,7 @@ def computed(read: Callable[[np.ndarray], list[bytes]], count: int, expected: st
     path, found = cache / f"{digest(expected.encode()).hex()}.npy", None
     with suppress(OSError):  # Without a cache it only takes longer.
         cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):  # The ranks of a node read the images once.
+        with locks.held(path.with_suffix(".lock")):  # The ranks of a node read the images once.
             with suppress(FileNotFoundError, ValueError, EOFError):
                 if fingerprint(stored := np.load(path, mmap_mode="r")) == expected:
                     return np.asarray(stored)

@@ -1,12 +1,12 @@
 """The folder that a new data set goes to: claimed first, and complete only once its manifest is there."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
-from sharding import arrays
+from sharding import arrays, locks
 from sharding.atomic import PARTIAL
 from sharding.classes import Class
 from sharding.dataset import Dataset
@@ -83,10 +83,10 @@ def _check_free(folder: Location) -> None:
 
 @contextmanager
 def _lock(work: Location) -> Iterator[None]:
-    lock = FileLock(Path(work.path) / _LOCK, timeout=0)
+    lock = ExitStack()
     try:
         Path(work.path).mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        lock.enter_context(locks.held(Path(work.path) / _LOCK, timeout=0))
     except Timeout:
         raise UserError(
             f"another run is writing {work / '..'}. Wait for it, or give another --out."
@@ -98,7 +98,7 @@ def _lock(work: Location) -> Iterator[None]:
             scratch.unlink()
         yield
     finally:
-        lock.release()
+        lock.close()
 
 
 def _tidy(folder: Location, existed: bool) -> None:

@@ -16,7 +16,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from sharding.errors import UserError
+from sharding.errors import UserError, is_passing
 from sharding.images import check_file_size, prepare, white_level
 from sharding.index import ENTRY, digests
 from sharding.manifest import Shard
@@ -106,6 +106,8 @@ def _load(plan: Plan, at: int) -> _Sample:
             image = prepare(file.readall(), plan.options.max_side, int(plan.rotations[at]))
         white = white_level(image)
     except (OSError, UserError) as error:
+        if is_passing(error):  # The storage has failed, and the image may be sound.
+            raise
         if plan.options.skip_unreadable:
             return _Sample(stamp)
         reason = error.strerror if isinstance(error, OSError) else error

@@ -29,7 +29,7 @@ from dist_train.runtime.files import read_json, read_tensors, write_tensors
 from dist_train.runtime.stopwatch import Stopwatch
 from dist_train.runtime.world import World
 from sharding.dataset import Dataset
-from sharding.errors import UserError
+from sharding.errors import Damaged
 
 log = logging.getLogger(__name__)
 TRUSTED = 0.5
@@ -168,8 +168,8 @@ class ExposureStage:
                         world.run_on_main(lambda: write_tensors(path, tensors))
             try:
                 return {name: tensor.to(world.device) for name, tensor in read_tensors(path).items()}
-            except UserError as error:
-                raise UserError(f"{error}. Delete it to have it made again.") from None
+            except Damaged as error:
+                raise Damaged(f"{error}. Delete it to have it made again.") from None
 
 
 def _soft_targets(stage: ExposureStage) -> Exposure:

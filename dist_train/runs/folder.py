@@ -2,17 +2,18 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from dist_train.config.schema import FREE_ON_RESUME, Config
 from dist_train.runs import trained_on
 from dist_train.runtime.files import parse_json, read_json, write_json
+from sharding import locks, retries
 from sharding.atomic import PARTIAL, atomic
 from sharding.classes import Class
 from sharding.dataset import Dataset
@@ -47,7 +48,7 @@ class Run:
     def describe(self) -> dict[str, Any]:
         """The content of run.json: format version, settings, the training set's fingerprints and classes."""
         try:
-            description = json.loads(self.description.read_bytes())
+            description = json.loads(retries.reading(self.description, self.description.read_bytes))
             if description["format"] != FORMAT:
                 raise ValueError
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
@@ -119,16 +120,15 @@ class Run:
         if self.description.exists():
             self.describe()
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder / LOCK, timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UserError(f"Another job is using {self.folder}. Wait, or choose another run.dir.") from None
-        try:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locks.held(self.folder / LOCK, timeout=0))
+            except Timeout:
+                raise UserError(
+                    f"Another job is using {self.folder}. Wait, or choose another run.dir."
+                ) from None
             self._begin(config, given, dataset)
             yield
-        finally:
-            lock.release()
 
     def append_metrics(self, rows: list[dict[str, Any]]) -> None:
         with self.metrics.open("a") as file:
@@ -161,7 +161,7 @@ class Run:
 
     def _is_empty(self) -> bool:
         return self.folder.is_dir() and all(
-            path.name == LOCK or path.suffix == PARTIAL for path in self.folder.iterdir()
+            path.name.startswith(LOCK) or path.suffix == PARTIAL for path in self.folder.iterdir()
         )
 
     def _begin(self, config: Config, given: Collection[str], dataset: Dataset) -> None:

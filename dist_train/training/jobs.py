@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from dist_train import losses
 from dist_train.config.schema import Config
@@ -35,6 +35,7 @@ from dist_train.training.initialisation import (
 from dist_train.training.loop import Loop, micro_batches
 from dist_train.training.metrics_log import MetricsLog
 from dist_train.training.validation import Validation
+from sharding import locks
 from sharding.dataset import Dataset
 from sharding.errors import UserError
 from sharding.order import Order
@@ -226,7 +227,7 @@ def _claim(job: JobContext) -> Iterator[Run]:
         if any(os.environ.get(count, "0") != "0" for count in RESTART_COUNTS) and run.description.exists():
             # The main rank of the attempt before may be cut off, and hold the lock until it learns that.
             seconds = job.config.engine.timeout_seconds + 2 * heartbeat.GRACE_SECONDS
-            with suppress(Timeout), FileLock(run.folder / LOCK, timeout=seconds):
+            with suppress(Timeout), locks.held(run.folder / LOCK, timeout=seconds):
                 pass
         stack.enter_context(run.claim(job.config, job.given, job.dataset))
         remove_leftovers(run.folder)
