@@ -65,7 +65,9 @@ def shard_webdataset(
         summary.note(sum(scan.unpaired for scan in scans), "members left out for having no image")
         summary.note(sum(scan.further_images for scan in scans), "further images of a sample, left out")
         summary.note(sum(scan.other_members for scan in scans), "links and members of other kinds, not read")
-        summary.notes.append("the shards are read where they lie, and must stay there unchanged")
+        summary.note(sum(file.is_signed for file in files), "shards copied, because their URLs hold a secret")
+        if not all(file.is_signed for file in files):
+            summary.notes.append("the shards are read where they lie, and must stay there unchanged")
         unreadable = np.flatnonzero(entries["size"][kept] == 0)
         readable = np.flatnonzero(
             drop_unreadable(folder, [images.names[at] for at in kept], table, unreadable, summary)
@@ -75,14 +77,23 @@ def shard_webdataset(
             raise UserError(f"no image that {rows.source} names can be read. Check the shards.")
         counts = np.diff(np.searchsorted(kept, np.cumsum([len(scan.names) for scan in scans])), prepend=0)
         adopted = [
-            Shard(scan.file.relative_to(folder), scan.size, count)
-            for scan, count in zip(scans, counts.tolist(), strict=True)
+            Shard(_adopt(scan.file, folder, number), scan.size, count)
+            for number, (scan, count) in enumerate(zip(scans, counts.tolist(), strict=True))
             if count
         ]
         names, white_level = [images.names[at] for at in kept], max(scan.white_level for scan in scans)
         note_images(folder, entries[kept], names, table, white_level, summary)
         index = write_index(folder, adopted, entries[kept], names, white_level)
         return publish(folder, index, table, vocabulary, summary)
+
+
+def _adopt(file: Location, folder: Location, number: int) -> str:
+    """The tar's path for the manifest, which can hold no secret. So a tar that needs one is copied."""
+    if not file.is_signed:
+        return file.relative_to(folder)
+    with (folder / (path := f"shards/{number:06}.tar")).create() as scratch:
+        file.download(scratch)
+    return path
 
 
 def _expand(patterns: Sequence[str | Path]) -> list[Location]:
