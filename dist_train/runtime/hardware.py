@@ -1,7 +1,10 @@
 """What this machine can do fast, and the settings that let it."""
 
 import ctypes
+import os
 import platform
+import re
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,16 +12,50 @@ import torch
 from sharding.errors import UserError
 from sharding.machine import cores
 
+DEVICE_FILES = Path("/dev")
+
 
 def choose_device(wanted: str = "auto", local_rank: int = 0) -> torch.device:
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+    """`auto` takes the CPU only where this process has been given no GPU, and not where one fails."""
+    if wanted == "cpu":
         return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if _has_gpu():
+            build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+            raise UserError(
+                f"This host has a GPU that torch {torch.__version__}, built {build}, cannot use. Update the "
+                "driver or install a torch that it supports (see nvidia-smi), or set engine.device=cpu."
+            )
+        if wanted == "auto":
+            return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():
         raise UserError(
             f"Local rank {local_rank} needs a GPU, and this host shows {torch.cuda.device_count()}. "
             "Start one rank a GPU, or set engine.device=cpu."
         )
+    _check_kernels(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def _has_gpu() -> bool:
+    """torch counts GPUs even under a driver that is too old, but not in a build without CUDA."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles"):
+        return False
+    files = DEVICE_FILES.glob("nvidia[0-9]*")
+    return torch.cuda.device_count() > 0 or any(os.access(file, os.R_OK | os.W_OK) for file in files)
+
+
+def _check_kernels(gpu: int) -> None:
+    """Binary kernels run on later GPUs of their own generation, and PTX on all later ones."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not built:
+        return
+    own = torch.cuda.get_device_capability(gpu)
+    if not any((int(a), int(b)) <= own and (kind == "compute" or int(a) == own[0]) for kind, a, b in built):
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(gpu)} (compute "
+            f"capability {own[0]}.{own[1]}). Install a build of torch that has, or use another GPU."
+        )
 
 
 def choose_precision(device: torch.device, wanted: str = "auto") -> torch.dtype:

@@ -46,3 +46,23 @@ def test_a_damaged_image_is_left_to_the_host_to_explain(drawn, device):
     (whole,) = Dataset.open(drawn.full).read(np.array([0]))
     with pytest.raises(UserError, match="damaged"):
         both_ways([whole, whole[: len(whole) // 2]], device)
+
+
+def test_a_decoder_that_reads_nothing_is_an_error_and_a_flawed_image_costs_only_itself(drawn, monkeypatch):
+    from torchcodec import decoders
+
+    files, real = Dataset.open(drawn.full).read(np.arange(3)), decoders.decode_jpeg
+
+    def picky(batch, device):
+        if files[1] in batch:
+            raise RuntimeError("flawed")
+        return real(batch, device=device)
+
+    def broken(batch, device):
+        raise RuntimeError("built without nvJPEG")
+
+    monkeypatch.setattr(decoders, "decode_jpeg", picky)
+    assert both_ways(files, torch.device("cpu"))[1] == [1]
+    monkeypatch.setattr(decoders, "decode_jpeg", broken)
+    with pytest.raises(UserError, match=r"(?s)without nvJPEG.*data\.decode=host"):
+        both_ways(files, torch.device("cpu"))

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import secrets
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,6 +28,8 @@ ANSWER_SECONDS = 1800
 """Time for an actor to be placed, load its slice and answer."""
 RETRIES = 20
 """How often one lookup may be cut short by its actor's death."""
+REPORT_SECONDS = 10
+"""Time for a node that has just started, or has just been given a GPU back, to say so."""
 
 
 class SliceActor:
@@ -66,7 +69,7 @@ class Pool:
             except self.ray.exceptions.RayError as error:
                 # An exception in an actor would be raised again; a death or a silence may not recur.
                 raised = "Traceback" in str(error) or "creation task" in str(error)
-                raise (UserError if raised else Fault)(
+                raise (UserError if raised and "errors.Fault:" not in str(error) else Fault)(
                     f"The actor pool failed: {str(error).strip().splitlines()[-1]}\n"
                     "Each Ray node needs this package, exposure.cache_dir and memory for its slices."
                 ) from None
@@ -86,24 +89,48 @@ def open_pool(
         world.gather(lambda: bool(stack.enter_context(ray_runtime.connect(address, namespace))))
         ray = ray_runtime.import_ray()
         owned: list[Any] = []
-        world.run_on_main(lambda: owned.extend(_create_actors(ray, names, embeddings, exposure, ivf_file)))
+        on_gpus = world.device.type == "cuda"
+        world.run_on_main(
+            lambda: owned.extend(_create_actors(ray, names, embeddings, exposure, ivf_file, on_gpus))
+        )
         yield Pool(ray, owned or [ray.get_actor(name) for name in names], exposure.k)
         world.barrier()
 
 
-def _create_actors(
-    ray: Any, names: list[str], embeddings: Embeddings, exposure: ExposureConfig, ivf_file: Path | None
-) -> list[Any]:
-    group = ray_runtime.reserved_group()
-    free = sum(part.get("GPU", 0) for part in (group.bundle_specs if group else [ray.available_resources()]))
-    claim = exposure.actor_gpus
+def _gpu_claim(ray: Any, group: Any, actors: int, claim: float | None, on_gpus: bool) -> float:
+    """The share of a GPU for each actor. Where the ranks are `on_gpus`, it is 0 only if that is asked for."""
+    needed = on_gpus if claim is None else claim > 0
+    deadline = time.monotonic() + (REPORT_SECONDS if needed and not group else 0)
+    while True:
+        parts = group.bundle_specs if group else [ray.available_resources()]
+        if (free := sum(part.get("GPU", 0) for part in parts)) >= 1 or time.monotonic() >= deadline:
+            break
+        time.sleep(0.2)
     if claim is None:
-        claim = math.floor(1e4 / math.ceil(len(names) / int(free))) / 1e4 if free >= 1 else 0
-    if claim * len(names) > free + 1e-6:
+        if needed and free < 1:
+            raise UserError(
+                "Ray has no free GPU for the pool. Start its nodes where they see the GPUs, or set "
+                "exposure.actor_gpus=0 to search on their CPUs, or exposure.actors=0 to search on the ranks."
+            )
+        claim = math.floor(1e4 / math.ceil(actors / int(free))) / 1e4 if free >= 1 else 0
+    if claim * actors > free + 1e-6:
         raise UserError(
-            f"{len(names)} actors claim {claim} of a GPU each, and Ray has {free} free. "
+            f"{actors} actors claim {claim} of a GPU each, and Ray has {free} free. "
             "Lower exposure.actor_gpus."
         )
+    return claim
+
+
+def _create_actors(
+    ray: Any,
+    names: list[str],
+    embeddings: Embeddings,
+    exposure: ExposureConfig,
+    ivf_file: Path | None,
+    on_gpus: bool,
+) -> list[Any]:
+    group = ray_runtime.reserved_group()
+    claim = _gpu_claim(ray, group, len(names), exposure.actor_gpus, on_gpus)
     places = _places(ray, group, claim > 0)
     per_host = math.ceil(len(names) / len(places))
     actor = ray.remote(num_cpus=0, num_gpus=claim, max_restarts=-1, max_task_retries=RETRIES)(SliceActor)

@@ -2,8 +2,10 @@
 
 import importlib.util
 import shutil
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -76,8 +78,15 @@ def state_of(engine: Engine, world: World) -> State:
 
 
 def choose_compile(device: torch.device, engine: EngineConfig, images: int) -> bool:
-    """For a rank that will see so many images. Triton builds its kernels' launchers with gcc."""
+    """For a rank that will see so many images. Kernels' launchers are built with gcc and Python's headers."""
+    # Debian's own scheme points to /usr/local, where its headers are not.
+    folders = sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix")
+    headers = any(Path(folder, "Python.h").exists() for folder in folders)
+    if engine.compile and not headers:
+        raise UserError(
+            "engine.compile=true needs Python's headers. Install them (python3-dev), or leave it out."
+        )
     if engine.compile is not None:
         return engine.compile
-    able = bool(importlib.util.find_spec("triton") and shutil.which("gcc"))
+    able = bool(headers and importlib.util.find_spec("triton") and shutil.which("gcc"))
     return able and device.type == "cuda" and engine.name == "ddp" and images >= WORTH_COMPILING
