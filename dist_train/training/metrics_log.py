@@ -13,6 +13,7 @@ import torch
 from dist_train.runs.folder import Run
 from dist_train.runtime.stopwatch import Stopwatch
 from dist_train.runtime.world import World
+from dist_train.training.trackers import open_trackers
 from sharding.errors import UserError
 from sharding.order import Order
 from sharding.progress import progress
@@ -43,7 +44,10 @@ class MetricsLog:
     def running(self, done: int) -> Iterator[None]:
         """Time the steps that follow the first `done`, and show their progress."""
         self.clocks = self.stopwatch.read(*STAGES)
-        with progress("Training", self.steps, done, self.world.is_main) as self.advance:
+        with (
+            open_trackers(self.run, self.world.is_main) as self.track,
+            progress("Training", self.steps, done, self.world.is_main) as self.advance,
+        ):
             yield
 
     def add_step(self, step: int, learning_rate: float, loss: torch.Tensor, grad_norm: torch.Tensor) -> None:
@@ -89,6 +93,7 @@ class MetricsLog:
             self.run.append_metrics(rows)
             if self.board:
                 self.board.append(rows)
+            self.track(rows)
             self._print(rows)
         if self.skipped >= min(MAX_SKIPPED, self.steps):
             raise UserError(

@@ -9,15 +9,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-TAGS = {
-    "loss": "train/loss",
-    "grad_norm": "train/grad_norm",
-    "learning_rate": "train/learning_rate",
-    "map": "validation/map",
-    "images_per_second": "speed/images_per_second",
-    "data_seconds": "speed/data_seconds",
-    "lookup_seconds": "speed/lookup_seconds",
-}
+from dist_train.training.trackers import scalars
 
 
 class TensorBoardLog:
@@ -34,8 +26,7 @@ class TensorBoardLog:
             start = Event(step=rows[0]["step"], session_log=SessionLog(status=SessionLog.START))
             events = [Event(file_version="brain.Event:2"), start]
         for row in rows:
-            known = {tag: row[key] for key, tag in TAGS.items() if row.get(key) is not None}
-            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in known.items()]
+            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars(row).items()]
             events.append(Event(step=row["step"], summary=Summary(value=values)))
         with self.path.open("ab") as file:
             for event in events:
