@@ -1,5 +1,6 @@
 """Every setting, its default and its meaning."""
 
+import importlib.util
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
@@ -122,7 +123,7 @@ class EngineConfig(Section):
     """Of the model's arithmetic; weights and losses are float32. `auto`: bfloat16 where it is native."""
     compile: bool | None = None
     """Run the model through torch.compile. Default: on a GPU under DDP, from a million images a rank."""
-    timeout_seconds: Annotated[float, Field(ge=2, le=86_400)] = 600.0
+    timeout_seconds: Annotated[float, Field(ge=2, le=86_400)] = 1200.0
     """How long a rank waits for the others within a step, or for a sign of life at any other time."""
 
     @field_validator("compile")
@@ -170,6 +171,18 @@ class CheckpointConfig(Section):
 class RunConfig(Section):
     dir: str | None = None
     """The run folder. The same command again resumes it."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project. Its client reads the WANDB_* variables."""
+    mlflow_experiment: str | None = None
+    """Also log to this MLflow experiment, at MLFLOW_TRACKING_URI."""
+
+    @field_validator("wandb_project", "mlflow_experiment")
+    @classmethod
+    def _has_its_client(cls, name: str | None, info: ValidationInfo) -> str | None:
+        client = str(info.field_name).partition("_")[0]
+        if name and not importlib.util.find_spec(client):
+            raise ValueError(f"needs the package {client}: install the `{client}` extra")
+        return name
 
 
 class Config(Section):

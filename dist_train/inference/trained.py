@@ -48,6 +48,8 @@ NOT_INHERITED = (
     "data.cache_",
     "exposure.actor",
     "exposure.ray",
+    "run.mlflow",
+    "run.wandb",
 )
 """These describe the cluster that trained the run, which must not be contacted unasked."""
 
