@@ -51,8 +51,7 @@ initialization_commands:
 
 # The image has everything.
 setup_commands: []
-head_setup_commands:
-  - pip install --user boto3  # The autoscaler needs it.
+head_setup_commands: []
 worker_setup_commands: []
 
 # With statistics off, a head still reports that they are off, unless the report's URL is empty.

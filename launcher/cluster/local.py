@@ -14,7 +14,7 @@ from typing import IO, Any
 from dist_train.runtime.host import LOOPBACK, RENDEZVOUS
 from dist_train.runtime.interrupts import FAULT, on_signal
 from launcher.cluster import children
-from sharding.errors import MISTAKE
+from sharding.errors import BUG, MISTAKE
 
 GRACE_SECONDS = 30
 """How long the other ranks get to end by themselves after one has failed."""
@@ -87,7 +87,7 @@ def wait(poll: Callable[[], Sequence[int | None]], write: Callable[[str], Any]) 
         if status and status < 0:
             write(f"error: Rank {rank} was killed by signal {-status}.\n")
     # The cause counts, and not that the other ranks have lost contact.
-    cause = min(failures, key=lambda status: (status > 0, status != MISTAKE, status == FAULT), default=0)
+    cause = min(failures, key=lambda code: (code > 0, code not in (MISTAKE, BUG), code == FAULT), default=0)
     return cause if cause >= 0 else 128 - cause
 
 

@@ -13,11 +13,14 @@ from dist_train.runtime import host, ray_runtime
 from dist_train.runtime.interrupts import FAULT, Stopped, on_signal
 from launcher.cluster import children, local
 from launcher.cluster.plan import Plan
-from sharding.errors import MISTAKE
+from sharding.errors import BUG, MISTAKE
 from sharding.machine import CORES
 
 SILENCE_SECONDS = 120
 """An actor that takes longer to answer counts as lost."""
+PREFIXES = ("AWS_", "AZURE_", "FSSPEC_", "GOOGLE_", "HF_", "MLFLOW_", "NCCL_", "SOFTEXPOSURE_", "WANDB_")
+PASSED_ON = (*PREFIXES, "TORCH_NCCL_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+"""How the names of the user's variables begin that the ranks get."""
 
 
 class NodeActor:
@@ -52,19 +55,28 @@ class NodeActor:
         return statuses, [self.lines.get() for _ in range(self.lines.qsize())]
 
 
+def users_variables() -> dict[str, str]:
+    """They travel as an actor's arguments. Ray would write a `runtime_env` to its logs and command lines."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.upper().startswith(PASSED_ON) and name != host.RENDEZVOUS
+    }
+
+
 def visible_gpus() -> str:
     return os.environ.get("CUDA_VISIBLE_DEVICES", "")
 
 
 def launch(plan: Plan, restarts: int) -> int:
-    """Run the job to its end, or until a signal or a mistake, and return its exit status."""
+    """Run the job to its end, or until a signal, a mistake or a bug, and return its exit status."""
     signals: list[int] = []
     address = plan.settings.get("exposure.ray_address") or os.environ.get("RAY_ADDRESS") or "auto"
     with ray_runtime.connect(address) as ray, on_signal(signals.append):
         plan.settings["exposure.ray_address"] = ray.get_runtime_context().gcs_address
         for attempt in range(restarts + 1):
             status = _Attempt(ray, plan, attempt, signals).run()
-            if status in (0, MISTAKE) or signals:
+            if status in (0, MISTAKE, BUG) or signals:
                 return status
             if attempt < restarts:
                 print(f"Restarting from the last checkpoint: {attempt + 1} of {restarts}", flush=True)
@@ -125,7 +137,7 @@ class _Attempt:
         (address, port), *_ = ray.get(
             [actor.place.remote() for actor in self.actors], timeout=SILENCE_SECONDS
         )
-        variables = {
+        variables = users_variables() | {
             "MASTER_ADDR": address,
             "MASTER_PORT": str(port),
             "TORCHELASTIC_RESTART_COUNT": str(self.number),

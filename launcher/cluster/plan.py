@@ -38,6 +38,8 @@ class Plan:
             if settings.get(key) and "://" not in settings[key]:
                 settings[key] = Path(settings[key]).expanduser().absolute()
         gpus = 0 if config.engine.device == "cpu" else ranks
+        if gpus:  # With `auto`, a rank that finds no GPU would train on the CPU, in a job that pays for GPUs.
+            settings["engine.device"] = "cuda"
         settings.setdefault("exposure.actors", nodes * max(gpus, 1))
         return cls(settings, nodes, ranks, gpus, ranks * (cpus_per_rank or (GPU_CORES if gpus else 1)))
 

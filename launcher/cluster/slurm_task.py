@@ -1,28 +1,38 @@
 """What the job script runs on each node: this node's part of Ray, then torchrun."""
 
 import os
+import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from dist_train.config.parsing import parse
+from dist_train.config.schema import Config
 from dist_train.runtime import host, ray_runtime
 from dist_train.runtime.interrupts import Fault, Stopped, exit_statuses, on_signal, stop_now
 from launcher.cluster import binding, children, ray_node
 from launcher.cluster.slurm import WARNING_SECONDS
 from sharding.atomic import atomic
-from sharding.errors import MISTAKE, UserError
-from sharding.machine import cores
+from sharding.errors import BUG, MISTAKE, UserError
+from sharding.machine import cache_root, cores
 from sharding.signals import SIGNALS
 
 MEETING_SECONDS = 300
+RESULTS = (
+    "*/part-*",
+    "*/complete",
+    "*/*.safetensors",
+    "*/*/*.safetensors",
+    "*/*/known.npy",
+    "*/*/journals/*",
+)
+"""The files in the cache that show work which a later start need not repeat."""
 
 
 def main(
@@ -36,11 +46,13 @@ def main(
     number, nodes = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_JOB_NUM_NODES"])
     if not meeting.is_dir():
         raise UserError(f"{socket.gethostname()} cannot see {meeting}. Put run.dir on shared storage.")
+    config, began = parse(settings), meeting.stat().st_mtime
     try:
         with on_signal(stop_now), ExitStack() as stack:
-            address = _own_address(number) if nodes > 1 else ray_runtime.LOCALHOST
-            stack.enter_context(binding.only(address, unless=all_interfaces))
-            exposure = parse(settings).exposure
+            address = _own_address(number, meeting) if nodes > 1 else ray_runtime.LOCALHOST
+            exposure = config.exposure
+            if exposure.actors:  # Then the ranks are Ray's drivers, which listen too.
+                stack.enter_context(binding.only(address, unless=all_interfaces))
             if exposure.actors and not exposure.ray_address:
                 head = _read(meeting / "ray") if number else None
                 node = stack.enter_context(ray_node.running(address, head, meeting / "token", gpus))
@@ -53,9 +65,24 @@ def main(
             _torchrun(
                 [*options, f"--max-restarts={restarts}"], settings, None if number else address, meeting
             )
-    except Stopped:
+    except Stopped as stop:
         (meeting / "stopped").touch()
+        if not number and stop.code == 128 + signal.SIGUSR1 and not _has_advanced(config, began):
+            (meeting / "stalled").touch()
+            raise UserError(
+                "The job's time was up before it had stored anything, so it is not requeued. Raise --time."
+            ) from None
         raise
+
+
+def _has_advanced(config: Config, since: float) -> bool:
+    run, cache = Path(config.run.dir or ""), cache_root(config.exposure.cache_dir)
+    stored = [*run.glob("checkpoints/step-*"), *run.glob("model.safetensors")]
+    for file in stored + [file for pattern in RESULTS for file in cache.glob(pattern)]:
+        with suppress(FileNotFoundError):
+            if file.stat().st_mtime > since:
+                return True
+    return False
 
 
 def _torchrun(options: Sequence[str], settings: Sequence[str], master: str | None, meeting: Path) -> None:
@@ -87,21 +114,14 @@ def _torchrun(options: Sequence[str], settings: Sequence[str], master: str | Non
         raise Stopped(received.sigval) from None
     except ChildFailedError as error:
         statuses = {rank: failure.exitcode for rank, failure in error.failures.items()}
-        if MISTAKE in statuses.values():
-            sys.exit(MISTAKE)
+        if lasting := {MISTAKE, BUG} & set(statuses.values()):
+            sys.exit(min(lasting))
         raise Fault(f"Ranks ended with the statuses {statuses}. The same command resumes.") from None
 
 
-def _own_address(number: int) -> str:
+def _own_address(number: int, meeting: Path) -> str:
     """The one that leads to another node of the job. This node's own name may resolve to loopback."""
-    names = _ask("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"])
-    return host.address_towards(
-        _ask("sinfo", "-h", "-a", "-N", "-o", "%o", "-n", names[0 if number else 1])[0]
-    )
-
-
-def _ask(*command: str) -> list[str]:
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split()
+    return host.address_towards(_read(meeting / "peers").split()[0 if number else 1])
 
 
 def _write(path: Path, text: str) -> None:

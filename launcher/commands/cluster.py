@@ -32,10 +32,13 @@ def launch_ray(
     restarts: Restarts = 3,
 ) -> None:
     """Run ranks and pool on the Ray cluster that this host belongs to: exposure.ray_address=HOST:PORT."""
-    from launcher.cluster import on_ray
+    from dist_train.config.parsing import configure
+    from launcher.cluster import on_ray, weights
     from launcher.cluster.plan import Plan
 
-    raise typer.Exit(on_ray.launch(Plan.make(settings or [], nodes, ranks_per_node, cpus_per_rank), restarts))
+    plan = Plan.make(settings or [], nodes, ranks_per_node, cpus_per_rank)
+    weights.fetch(configure(plan.settings))
+    raise typer.Exit(on_ray.launch(plan, restarts))
 
 
 @launch.command("slurm")
@@ -52,19 +55,30 @@ def launch_slurm(
     sbatch: Annotated[
         list[str] | None, typer.Option(help="Another sbatch option, as in --sbatch=--mem=200G. Repeatable.")
     ] = None,
+    srun: Annotated[
+        list[str] | None,
+        typer.Option(help="An srun option, as in --srun=--container-image=NAME. Repeatable."),
+    ] = None,
+    python: Annotated[
+        str | None, typer.Option(help="The nodes' Python, as in a container. Default: this one.")
+    ] = None,
     all_interfaces: AllInterfaces = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the job script.")] = False,
 ) -> None:
     """Write a job script beside the run folder and submit it."""
+    from dist_train.config.parsing import configure
     from launcher.cluster import slurm
     from launcher.cluster.plan import Plan
 
     plan = Plan.make(settings or [], nodes, ranks_per_node, cpus_per_rank)
     named = [f"--{name}={value}" for name, value in (("partition", partition), ("time", time)) if value]
-    script = slurm.script(plan, [*named, *(sbatch or [])], restarts, all_interfaces)
+    script = slurm.script(plan, [*named, *(sbatch or [])], restarts, all_interfaces, srun or [], python)
     if dry_run:
         print(script, end="")
     else:
+        from launcher.cluster import weights
+
+        weights.fetch(configure(plan.settings))
         slurm.submit(plan, script)
 
 
@@ -85,7 +99,7 @@ def ray_node(
 
 
 def doctor(settings: Settings = None) -> None:
-    """Check versions, devices, shared memory, storage and the pool, for a job with these settings."""
+    """Check versions, devices, shared memory, storage, weights and the pool, for such a job."""
     from dist_train.config.parsing import parse
     from launcher.commands.doctor import examine
 

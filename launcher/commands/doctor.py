@@ -1,6 +1,5 @@
 """Checks of this host. Each says what it found, or raises a `UserError` that names the remedy."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,16 +8,20 @@ from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from packaging.requirements import Requirement
 
 from dist_train.config.schema import Config
+from sharding import locks
+from sharding.atomic import atomic
 from sharding.errors import UserError
 from sharding.machine import cache_root, cores
 
 SHARED_MEMORY = Path("/dev/shm")
 LEAST_FREE_BYTES = 1 << 30
 SHOWN = ("torch", "torchvision", "timm", "ray", "faiss-cpu", "faiss-gpu", "deepspeed")
+ROUNDING = 2e-3
+"""How far a cosine of float16 vectors, as on a GPU, may lie from that of float32 ones."""
 
 
 def examine(config: Config) -> bool:
@@ -30,6 +33,7 @@ def examine(config: Config) -> bool:
         **{key: partial(_dataset, key) for key in ("data.train", "data.val") if config.flat()[key]},
         **{key: partial(_storage, key) for key in ("run.dir", "data.cache_dir") if config.flat()[key]},
         "exposure.cache_dir": partial(_storage, "exposure.cache_dir"),
+        "weights": _weights,
         "pool": _pool,
     }
     passed = True
@@ -78,14 +82,9 @@ def _devices(config: Config) -> str:
     device = hardware.choose_device(config.engine.device)
     precision = str(hardware.choose_precision(device, config.engine.precision)).removeprefix("torch.")
     if device.type == "cpu":
-        hidden = config.engine.device == "cpu" or "CUDA_VISIBLE_DEVICES" in os.environ
-        if Path("/dev/nvidia0").exists() and not hidden:
-            raise UserError(
-                f"This host has a GPU that torch {torch.__version__} cannot use. "
-                "Install a CUDA build of torch that the driver supports (see nvidia-smi)."
-            )
         return f"{cores()} cores, no GPU in use, {precision}"
     for number in range(torch.cuda.device_count()):
+        hardware.choose_device("cuda", number)
         try:
             torch.ones(8, 8, device=f"cuda:{number}").square().sum().item()
         except RuntimeError as error:
@@ -128,19 +127,55 @@ def _dataset(key: str, config: Config) -> str:
 
 def _storage(key: str, config: Config) -> str:
     with _scratch(key, config) as folder:
-        try:
-            with FileLock(folder / "lock"), FileLock(folder / "lock", timeout=0):
-                locks = False
-        except Timeout:
-            locks = True
-        except (OSError, NotImplementedError):
-            locks = False
-        if not locks:
-            raise UserError(f"{folder.parent} has no file locks. Mount it with them (flock), or move {key}.")
+        for what, works in ("lock", _locks), ("replace", _replaces), ("append to and cut", _appends):
+            try:
+                problem = None if works(folder / works.__name__) else "it has no effect"
+            except OSError as error:
+                problem = error.strerror or str(error)
+            if problem:
+                raise UserError(
+                    f"Cannot {what} a file in {folder.parent}: {problem}. Mend that, or move {key}."
+                )
         free = shutil.disk_usage(folder).free
         if free < LEAST_FREE_BYTES:
             raise UserError(f"{folder.parent} has only {free / 1e9:.2f} GB free. Make room, or move {key}.")
-    return f"{folder.parent} takes writes and locks, and has {free / 1e9:,.0f} GB free"
+    return f"{folder.parent} takes locks, renames and appends, and has {free / 1e9:,.0f} GB free"
+
+
+def _locks(file: Path) -> bool:
+    with locks.held(file):
+        try:
+            with locks.held(file, timeout=0, outwait=False):
+                return False
+        except Timeout:
+            pass
+    with locks.held(file, timeout=0):
+        return True
+
+
+def _replaces(file: Path) -> bool:
+    for text in "old", "new":
+        with atomic(file) as scratch:
+            scratch.write_text(text)
+    return file.read_text() == "new"
+
+
+def _appends(file: Path) -> bool:
+    """As the metrics are logged and rewound, and as ranks write their rows into one array."""
+    for data in b"ab", b"cd":
+        with file.open("ab") as opened:
+            opened.write(data)
+    with file.open("r+b") as opened:
+        opened.write(b"x")
+        opened.truncate(3)
+    return file.read_bytes() == b"xbc"
+
+
+def _weights(config: Config) -> str:
+    from launcher.cluster import weights
+
+    names = weights.fetch(config)
+    return f"this host has all that it needs of {' and '.join(names)}" if names else "none are needed"
 
 
 def _pool(config: Config) -> str:
@@ -162,8 +197,9 @@ def _pool(config: Config) -> str:
         cache.save(folder / MEAN, np.zeros(16, np.float32))
         trial = Embeddings(folder, False, torch.device("cpu"))
         with closing(LocalIndex(trial, exposure)) as index, open_pool(trial, exposure, world) as pool:
-            found, expected = (each.submit(ids, stored[ids])().ids for each in (pool, index))
-    if not np.array_equal(found, expected):
+            found, expected = (each.submit(ids, stored[ids])() for each in (pool, index))
+    # Rounding may swap images that are almost equally near, so their similarities are compared.
+    if not np.allclose(found.similarities, expected.similarities, rtol=0, atol=ROUNDING):
         raise UserError(
             "The actors find other neighbours than this process. Give all nodes the same versions."
         )

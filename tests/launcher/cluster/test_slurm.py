@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from launcher.cluster import slurm
+from launcher.cluster import slurm, slurm_task
 from launcher.cluster.plan import Plan
 from sharding.errors import UserError
 from tests.support.forked import gone, steps_logged, until
@@ -76,6 +76,7 @@ def submit(login, *words):
 def test_a_job_on_two_nodes_saves_and_requeues_at_the_warning_and_saves_when_cancelled(job, hosts, login):
     job.folder = login.folder / AWKWARD
     settings = {"loss.name": "se", "data.val": None, "train.epochs": 10_000, "run.dir": AWKWARD}
+    login.variables["SINFO_PARTITION"] = "nowhere"
     number = submit(login, "--nodes=2", "--time=60", "--sbatch=--comment=it's # $HOME", *job.words(settings))
     log = login.folder / f"slurm-{number}.out"
 
@@ -120,17 +121,32 @@ def test_a_job_on_one_node_completes_and_a_refusal_is_passed_on(job, login):
     refused = login.start(*SOFTEXPOSURE, "launch", "slurm", "--partition=nowhere", *job.words())
     assert refused.wait() == 2
     assert "Slurm refused" in refused.output() and "nowhere" in refused.output()
-    number = submit(login, *job.words({"exposure.actors": 0}))
+    # As from within an interactive job, and with a site's defaults.
+    login.variables |= {
+        "SLURM_JOB_ID": "99",
+        "SLURM_CPU_BIND": "mask_cpu:0x100000",
+        "SLURM_MEM_PER_CPU": "9999999",
+    }
+    login.variables |= {"SBATCH_JOB_NAME": "other", "SBATCH_GPUS": "1", "SBATCH_EXPORT": "ALL"}
+    number = submit(login, "--srun=--label", *job.words({"exposure.actors": 0}))
+    assert state_of(login, number)["JobName"] == "run"
     until(lambda: state_of(login, number)["JobState"] in ("COMPLETED", "FAILED"))
     assert state_of(login, number)["ExitCode"] == "0:0", (login.folder / f"slurm-{number}.out").read_text()
     assert json.loads((job.folder / "eval.json").read_text())["images"] == 101
+    assert "0: mAP" in (login.folder / f"slurm-{number}.out").read_text()
 
 
 def test_a_dry_run_prints_a_script_with_whole_paths_and_writes_nothing(tmp_path):
     (tmp_path / "job.yaml").write_text("data: {train: my data}\nrun: {dir: runs/a}\n")
     command = [*SOFTEXPOSURE, "launch", "slurm", "job.yaml", "--nodes=4", "--ranks-per-node=8", "--dry-run"]
     script = subprocess.check_output(command, cwd=tmp_path, text=True)
-    for text in ("--nodes=4\n", "--gpus-per-node=8\n", "--cpus-per-task=64\n", "exposure.actors=32"):
+    for text in (
+        "--nodes=4\n",
+        "--gpus-per-node=8\n",
+        "--cpus-per-task=64\n",
+        "exposure.actors=32",
+        "engine.device=cuda",
+    ):
         assert text in script
     assert f"'data.train={tmp_path}/my data'" in script
     assert [path.name for path in tmp_path.iterdir()] == ["job.yaml"]
@@ -141,3 +157,32 @@ def test_a_dry_run_prints_a_script_with_whole_paths_and_writes_nothing(tmp_path)
 def test_an_option_that_could_leave_its_line_is_refused(option):
     with pytest.raises(UserError, match="cannot stand in a job script"):
         slurm.script(Plan.make(["data.train=a", "run.dir=b"], 1, 1, None), [option], 0, False)
+
+
+def script_with(*options, **more):
+    return slurm.script(Plan.make(["data.train=a", "run.dir=b"], 1, 2, None), options, 0, False, **more)
+
+
+def test_a_request_for_gpus_replaces_ours_and_srun_takes_options_as_text():
+    assert "--gpus-per-node" not in script_with("--gres=gpu:a100:2")
+    assert "--gpus-per-node=2" in script_with("--gres=scratch:1")
+    script = script_with(srun=["--container-image=$(a b)"], python="/in side/python")
+    assert " '--container-image=$(a b)' \\\n    '/in side/python' -P" in script
+
+
+@pytest.mark.parametrize(
+    ("short", "enough"), [("3", "5"), ("4:59", "5:00"), ("0:04:00", "0-1"), ("0-0:2", "0")]
+)
+def test_a_time_limit_that_ends_with_its_warning_is_refused(short, enough):
+    assert f"--time={enough}\n" in script_with(f"--time={enough}")
+    with pytest.raises(UserError, match="at least 5 minutes"):
+        script_with(f"--time={short}")
+
+
+@pytest.mark.parametrize("stored", ["run/checkpoints/step-000000001.safetensors", "cache/tokens-1/part-0"])
+def test_only_a_start_that_has_stored_something_counts_as_advancing(job, tmp_path, stored):
+    config, file = job.config({"exposure.cache_dir": tmp_path / "cache"}), tmp_path / stored
+    file.parent.mkdir(parents=True)
+    file.touch()
+    written = file.stat().st_mtime
+    assert slurm_task._has_advanced(config, written - 1) and not slurm_task._has_advanced(config, written + 1)

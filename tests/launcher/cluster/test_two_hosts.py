@@ -91,10 +91,13 @@ def test_launch_ray_restarts_from_the_checkpoint_and_saves_at_ctrl_c(job, start,
     run = tmp_path / "it's a $(run)"
     words = job.words(settings | {"run.dir": run.name, "exposure.ray_address": cluster})
     job.folder = run
+    hosts[0].variables["HF_TOKEN"] = "hush-hush"
     launcher = hosts[0].start(*SOFTEXPOSURE, "launch", "ray", "--nodes=2", *words)
     saves(job, launcher)
     (rank,) = hosts[1].processes(RANK)
     rank.suspend()
+    assert rank.environ()["HF_TOKEN"] == "hush-hush"
+    assert "hush-hush" not in launcher.output() and not any(host.processes("hush-hush") for host in hosts)
     token = (tmp_path / "token").read_text()
     # The launcher is a driver, not one of the Ray's own processes: docs/clusters.md states its open port.
     (driver,) = hosts[0].processes(r"^\S+ -m launcher launch")

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import re
 import shutil
 import socket
@@ -25,6 +27,7 @@ def test_a_sound_host_passes_and_is_left_as_it_was(job, tmp_path):
         "data.val",
         "run.dir",
         "exposure.cache_dir",
+        "weights",
         "pool",
     ]
     assert re.findall("^ok +(.*?):", output, re.MULTILINE) == checks
@@ -69,3 +72,18 @@ def test_a_missing_or_old_package_is_named(job, monkeypatch):
     monkeypatch.setattr(doctor, "_version", lambda name: {"timm": "0.9"}.get(name, version(name)))
     with pytest.raises(UserError, match=r"timm is 0\.9"):
         doctor._versions(job.config())
+
+
+def test_storage_without_flock_passes_and_one_without_locks_or_renames_does_not(job, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    assert "takes locks" in doctor._storage("run.dir", job.config())
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    with pytest.raises(UserError, match="Cannot lock a file"):
+        doctor._storage("run.dir", job.config())
+    monkeypatch.undo()
+    monkeypatch.setattr("pathlib.Path.replace", unsupported)
+    with pytest.raises(UserError, match="Cannot replace a file"):
+        doctor._storage("run.dir", job.config())
