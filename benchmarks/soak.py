@@ -4,23 +4,30 @@
 
 Every kill is a SIGKILL, to a rank, a loader, a pool actor or a process of Ray itself. Whenever the job has
 ended, the same settings start it again. Ranks are forked from a process that has imported torch.
+The data set comes from a server on loopback that has outages, and reads of checkpoints and caches fail.
 """
 
 import argparse
+import errno
 import json
 import random
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import psutil
 import timm
 import torch
 from safetensors.torch import save_file
 
+from dist_train.runtime import files
 from launcher.cluster import local
 from launcher.drawings import draw_set
 from sharding.errors import MISTAKE
@@ -34,6 +41,55 @@ STEPS_A_KILL = 10
 """The run's length. It gains fewer steps than this between two kills."""
 EARLY_SHARE = 0.3
 """Of the starts, these are hit within their first seconds, wherever they are."""
+OUTAGE_SHARE, LONGEST_OUTAGE = 0.2, 12
+"""An outage of up to so many seconds begins with this share of the kills."""
+STALE_SHARE = 0.2
+"""Of the attempts to open a checkpoint or a cached array, these fail."""
+
+
+class Store(BaseHTTPRequestHandler):
+    """Files with ranges. Until `server.back_at`, it throttles, fails or hangs up."""
+
+    def do_GET(self):
+        if time.monotonic() < self.server.back_at:
+            self.server.refused += 1
+            if status := random.choice([429, 503, None]):
+                self.send_error(status)
+            return
+        body, span = (self.server.root / self.path.lstrip("/")).read_bytes(), self.headers.get("Range")
+        if span:
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            body = body[first : last + 1]
+        with suppress(ConnectionError):
+            self.send_response(206 if span else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        """Keep the output to the kills."""
+
+
+@contextmanager
+def serving(folder):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Store) as server:
+        server.root, server.back_at, server.refused = folder, 0, 0
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def plant_read_errors(rank):
+    def open_or_fail(real, *arguments, **options):
+        if random.SystemRandom().random() < STALE_SHARE:
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return real(*arguments, **options)
+
+    ask_for_each_batch(rank)
+    files.safe_open = partial(open_or_fail, files.safe_open)
+    np.load = partial(open_or_fail, np.load)
 
 
 def prepare(folder, kills):
@@ -88,11 +144,11 @@ def advance(ranks, run, steps):
         ranks.kill()
 
 
-def torment(words, count, run, kills, probability):
+def torment(words, count, run, kills, probability, store):
     """Returns the kills by kind of process, and the number of starts."""
     killed, starts, seen = Counter(), 0, set()
     while killed.total() < kills:
-        ranks, starts = Ranks(words, count, ask_for_each_batch), starts + 1
+        ranks, starts = Ranks(words, count, plant_read_errors), starts + 1
         try:
             if starts <= 3 or probability.random() < EARLY_SHARE:
                 time.sleep(probability.uniform(0, 3))
@@ -107,6 +163,8 @@ def torment(words, count, run, kills, probability):
                         probability.choice(kinds[kind]).kill()
                         killed[kind] += 1
                         print(f"kill {killed.total()}: {kind}, after step {steps_logged(run)}", flush=True)
+                if probability.random() < OUTAGE_SHARE:
+                    store.back_at = time.monotonic() + probability.uniform(0, LONGEST_OUTAGE)
                 advance(ranks, run, 4)
         finally:
             ranks.kill()
@@ -130,23 +188,29 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("settings", nargs="*", metavar="key=value")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="soak-") as name:
+    with tempfile.TemporaryDirectory(prefix="soak-") as name, serving(Path(name)) as store:
         folder = Path(name)
         common = prepare(folder, options.kills) + options.settings
         broken, unbroken = (
             [*common, f"run.dir={folder / run}", f"exposure.cache_dir={folder / run}-cache"]
             for run in ("broken", "unbroken")
         )
+        broken += [
+            f"data.train=http://127.0.0.1:{store.server_port}/partial",
+            f"data.cache_dir={folder}/tables",
+        ]
+        broken += ["data.cache_gb=1e-9"]  # It keeps no image, so every epoch needs the server.
         killed, starts = torment(
-            broken, options.ranks, folder / "broken", options.kills, random.Random(options.seed)
+            broken, options.ranks, folder / "broken", options.kills, random.Random(options.seed), store
         )
+        assert not list(folder.glob("broken/checkpoints/*.damaged"))
         for words in (broken, unbroken):
             Ranks([*words, "checkpoint.every_steps="], options.ranks).finish(patience=3600)
         assert same_bits(folder / "broken", folder / "unbroken")
         assert losses(folder / "broken") == losses(folder / "unbroken")
         kinds = ", ".join(f"{count} {kind}" for kind, count in killed.most_common())
         print(
-            f"{killed.total()} kills ({kinds}) in {starts} starts "
+            f"{killed.total()} kills ({kinds}) and {store.refused} refused requests in {starts} starts "
             f"over {steps_logged(folder / 'broken')} steps: "
             "every weight and every step's loss equal the unbroken run's, bit for bit."
         )

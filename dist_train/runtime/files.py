@@ -73,6 +73,8 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
         try:
             return _checked_tensors(path)
         except (OSError, RuntimeError) as error:
+            if is_passing(error):
+                raise
             raise Fault(f"Cannot map {path} into memory: {error}. The same command resumes.") from None
 
     try:
