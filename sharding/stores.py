@@ -34,17 +34,21 @@ def client(protocol: str, root: str, user: str, process: int) -> Any:
 
 
 def read_range(store: Any, url: str, start: int, stop: int) -> bytes:
+    def from_target(target: str) -> bytes:
+        return client("https", "https://", "", os.getpid()).cat_file(target, start=start, end=stop)
+
     name = _name(url)
-    if url.startswith("hf://") and name not in _redirects:
-        _redirects[name] = _locate_on_hub(store, url)
     if target := _redirects.get(name):
         try:
-            return client("https", "https://", "", os.getpid()).cat_file(target, start=start, end=stop)
+            return from_target(target)
         except Exception as error:
-            _redirects.pop(name, None)
+            _redirects.pop(name, None)  # The link has expired, or its host is away.
             if not isinstance(error, FileNotFoundError) and reply_of(error)[0] not in (400, 401, 403, 410):
                 raise
-            # Its signature has expired.
+    if url.startswith("hf://") and name not in _redirects:
+        target = _redirects[name] = _locate_on_hub(store, url)
+        if target:
+            return from_target(target)
     return store.cat_file(url, start=start, end=stop)
 
 
