@@ -81,7 +81,7 @@ def audit(train, truth, checks, trials):
     print(
         f"recall from {UNIFORM_CHECKS} uniform checks: RMSE {recalls.std():.2f}, ±{1.96 * recalls.std():.1f}"
     )
-    # The best that stratified sampling can do: every check spent on the missed positives, knowing their rates.
+    # The best that stratified sampling can do: all checks go to the missed positives, at known rates.
     strata = np.floor(train.logits[unknown & ~said])
     groups = [present[unknown & ~said][strata == stratum] for stratum in np.unique(strata)]
     deviation = sum(len(group) * group.std() for group in groups) / np.sqrt(checks)

@@ -59,18 +59,18 @@ def _check_kernels(gpu: int) -> None:
 
 
 def choose_precision(device: torch.device, wanted: str = "auto") -> torch.dtype:
-    """Emulated bfloat16 is slower than float32, so `auto` takes it only where it is native."""
+    """`auto` takes bfloat16 only where it is native, since emulating it is slower than float32."""
     if wanted != "auto":
         return getattr(torch, wanted)
     if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device) >= (8, 0)
-    else:
-        native = torch.cpu.get_capabilities().get("avx512_bf16", False)
-    return torch.bfloat16 if native else torch.float32
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16", False) else torch.float32
 
 
 def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=precision == torch.bfloat16)
+    if precision == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, precision)
 
 
 def tune(device: torch.device, local_ranks: int = 1) -> None:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 MISSING = -1
 ROUNDING = 2**-11
 """The most that rounding a unit vector to float16 changes a cosine."""
-RERANK_FLOATS = {"cpu": 1 << 20, "cuda": 1 << 27}
+RERANK_FLOATS = {"cpu": 1 << 20, "cuda": 1 << 26}
 
 
 class Neighbours(NamedTuple):

@@ -100,9 +100,11 @@ def open_lookups(embeddings: Embeddings, exposure: ExposureConfig, world: World)
     with ExitStack() as stack:
         index: Index | None = None
         if not table.complete():
-            ivf_file = (
-                _fit_ivf(embeddings, exposure.k, recall, table) if recall < 1 < len(embeddings) else None
-            )
+            on_gpus = world.device.type == "cuda"
+            if exposure.actors and exposure.actor_gpus is not None:
+                on_gpus = exposure.actor_gpus > 0
+            approximate = recall < 1 < len(embeddings) and not on_gpus
+            ivf_file = _fit_ivf(embeddings, exposure.k, recall, table) if approximate else None
             if exposure.actors:
                 index = stack.enter_context(open_pool(embeddings, exposure, world, ivf_file))
                 log.info("A pool of %d Ray actors serves the lookups", exposure.actors)

@@ -1,6 +1,8 @@
 """Back ends that find the vectors with the greatest inner products, to within their rounding."""
 
 import importlib.util
+import logging
+import timeit
 from typing import Any, Protocol
 
 import torch
@@ -10,10 +12,13 @@ from dist_train.exposure.neighbours.ivf import IVF
 from dist_train.exposure.neighbours.quantiser import TOLERANCES, Quantiser, narrowest
 from sharding.errors import UserError
 
+log = logging.getLogger(__name__)
 MAX_CANDIDATES = 2048
 """The most that FAISS returns on a GPU."""
 LARGE_SLICE = 20_000
 GROUP = 32
+ADDED_AT_ONCE = 1 << 18
+CLEARLY_FASTER = 1.25
 
 
 class Search(Protocol):
@@ -25,26 +30,42 @@ class Search(Protocol):
 
 
 class FaissSearch:
-    """A flat FAISS index, on the vectors' GPU where FAISS was built for GPUs."""
+    """A FAISS index: flat, or an inverted file. On a GPU it holds float16, and needs faiss-gpu."""
 
-    tolerance = TOLERANCES[torch.float32]
-
-    def __init__(self, vectors: torch.Tensor, scratch_mb: int) -> None:
-        faiss = _faiss()
+    def __init__(self, vectors: torch.Tensor, scratch_mb: int, ivf: IVF | None = None) -> None:
+        faiss, width = _faiss(), vectors.shape[1]
+        self.tolerance, self.ivf = TOLERANCES[torch.float32], ivf
         if vectors.is_cuda and faiss.get_num_gpus():
-            self.resources = faiss.StandardGpuResources()
+            self.tolerance, self.resources = TOLERANCES[torch.float16], faiss.StandardGpuResources()
             self.resources.setTempMemory(scratch_mb << 20)
             options = faiss.GpuIndexFlatConfig()
-            options.device = vectors.device.index or 0
-            self.index = faiss.GpuIndexFlatIP(self.resources, vectors.shape[1], options)
+            options.device, options.useFloat16 = vectors.device.index or 0, True
+            self.index = faiss.GpuIndexFlatIP(self.resources, width, options)
+        elif ivf:
+            lists = faiss.IndexFlatIP(width)
+            lists.add(ivf.centroids.numpy())
+            self.index = faiss.IndexIVFFlat(lists, width, lists.ntotal, faiss.METRIC_INNER_PRODUCT)
+            self.index.nprobe = ivf.probes
         else:
-            self.index = faiss.IndexFlatIP(vectors.shape[1])
-        self.index.add(vectors.cpu().float().numpy())
+            self.index = faiss.IndexFlatIP(width)
+        for part in vectors.split(ADDED_AT_ONCE):
+            rows = part.cpu().float().numpy()
+            if ivf:
+                from faiss.contrib.ivf_tools import add_preassigned
+
+                add_preassigned(self.index, rows, ivf.nearest(part, 1)[:, 0].numpy())
+            else:
+                self.index.add(rows)
 
     def __call__(self, queries: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         _faiss().omp_set_num_threads(torch.get_num_threads())
-        scores, rows = self.index.search(queries.cpu().numpy(), count)
-        return torch.from_numpy(scores).to(queries.device), torch.from_numpy(rows).to(queries.device)
+        if self.ivf:
+            probed = self.ivf.nearest(queries, self.ivf.probes).numpy()
+            found = self.index.search_preassigned(queries.numpy(), count, probed, None)
+        else:
+            found = self.index.search(queries.cpu().numpy(), count)
+        scores, rows = (torch.from_numpy(array).to(queries.device) for array in found)
+        return scores.masked_fill_(rows < 0, -torch.inf), rows
 
 
 class ProductSearch:
@@ -52,9 +73,12 @@ class ProductSearch:
 
     def __init__(self, vectors: torch.Tensor, quantiser: Quantiser) -> None:
         self.quantiser, self.tolerance, self.rows = quantiser, quantiser.tolerance, len(vectors)
-        self.block, self.queries = (1 << 19, 1024) if vectors.is_cuda else (1 << 17, 512)
-        *whole, last = quantiser.encode(vectors).split(self.block)
-        self.blocks = [*whole, pad(last, (0, 0, 0, -len(last) % GROUP))]
+        size, self.queries = (1 << 18, 1024) if vectors.is_cuda else (1 << 17, 512)
+        # Padding copies, so only the last few rows get it.
+        codes, even = quantiser.encode(vectors), len(vectors) // GROUP * GROUP
+        self.blocks = {start: codes[start : min(start + size, even)] for start in range(0, even, size)}
+        if even < len(codes):
+            self.blocks[even] = pad(codes[even:], (0, 0, 0, -len(codes) % GROUP))
 
     def __call__(self, queries: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         found = [self._search(part, count) for part in self.quantiser.encode(queries).split(self.queries)]
@@ -62,10 +86,11 @@ class ProductSearch:
 
     def _search(self, queries: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         scores, rows = [], []
-        for start, block in zip(range(0, self.rows, self.block), self.blocks, strict=True):
+        for start, block in self.blocks.items():
             products = self.quantiser.multiply(queries, block.T)
             products[:, self.rows - start :] = self.quantiser.lowest
             best, columns = _best(products, count)
+            del products  # Or the next block's would stand beside them.
             scores.append(best)
             rows.append(start + columns)
         best, places = torch.cat(scores, 1).topk(count)
@@ -149,15 +174,33 @@ def _best(products: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tenso
 
 
 def create(name: str, vectors: torch.Tensor, scratch_mb: int, ivf: IVF | None = None) -> Search:
-    """`auto` is FAISS, unless it is missing, or a slice is large enough for narrow types to pay."""
+    """`auto` is FAISS, unless it is missing for this device, or our matrix products are faster there."""
     quantiser = narrowest(vectors.device, vectors.shape[1])
-    if ivf and not vectors.is_cuda:  # A GPU searches all of a slice faster than a CPU searches a part.
+    ivf = None if vectors.is_cuda else ivf  # A GPU searches all of a slice faster than a CPU searches a part.
+    if name == "faiss":
+        return FaissSearch(vectors, scratch_mb, ivf)
+    if ivf:
         return IVFSearch(vectors, quantiser, ivf)
-    if name == "auto":
-        narrow = quantiser.product != torch.float32
-        missing = importlib.util.find_spec("faiss") is None
-        name = "torch" if missing or (narrow and len(vectors) > LARGE_SLICE) else "faiss"
-    return FaissSearch(vectors, scratch_mb) if name == "faiss" else ProductSearch(vectors, quantiser)
+    if name == "torch" or not importlib.util.find_spec("faiss"):
+        return ProductSearch(vectors, quantiser)
+    if len(vectors) > LARGE_SLICE and quantiser.product != torch.float32:
+        if not (vectors.is_cuda and _faiss().get_num_gpus()):
+            return ProductSearch(vectors, quantiser)
+        trial = vectors[:ADDED_AT_ONCE]
+        ours, theirs = (
+            _seconds(ProductSearch(trial, quantiser), trial),
+            _seconds(FaissSearch(trial, scratch_mb), trial),
+        )
+        if theirs > CLEARLY_FASTER * ours:
+            log.info(f"On this GPU, matrix products search {theirs / ours:.1f} times as fast as FAISS")
+            return ProductSearch(vectors, quantiser)
+    return FaissSearch(vectors, scratch_mb)
+
+
+def _seconds(search: Search, vectors: torch.Tensor) -> float:
+    """The least of three lookups, since the first one loads kernels."""
+    queries = vectors[:1024].float()
+    return min(timeit.repeat(lambda: search(queries, GROUP)[1].cpu(), number=1, repeat=3))
 
 
 def _faiss() -> Any:

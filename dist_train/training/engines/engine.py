@@ -17,6 +17,7 @@ from dist_train.models.network import Network
 from dist_train.runtime.world import World
 from dist_train.training import optimiser
 from dist_train.training.engines.ddp import DdpEngine
+from dist_train.training.engines.loss_scaling import LossScale
 from dist_train.training.engines.zero import ZeroEngine
 from sharding.errors import UserError
 
@@ -45,6 +46,26 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
+class ScaledEngine:
+    """Any engine, with loss scaling."""
+
+    def __init__(self, engine: Engine, scale: LossScale) -> None:
+        self.engine, self.scale = engine, scale
+        self.weights, self.load_moments, self.close = engine.weights, engine.load_moments, engine.close
+
+    def accumulate(self, images: Tensor, loss: Callable[[Tensor], Tensor], last: bool) -> Tensor:
+        return self.engine.accumulate(images, self.scale.apply(loss), last)
+
+    def step(self, learning_rate: float) -> Tensor:
+        norm = self.engine.step(learning_rate)
+        self.scale.update(norm.isfinite())
+        return norm
+
+    def moments(self) -> Iterator[tuple[str, str, Tensor]]:
+        yield from self.engine.moments()
+        yield "loss", "scale", self.scale.state
+
+
 ENGINES: dict[str, Callable[[Network, Config, World], Engine]] = {"ddp": DdpEngine, "deepspeed": ZeroEngine}
 
 
@@ -65,7 +86,11 @@ def open_engine(network: Network, config: Config, world: World, state: State) ->
             if f"optimiser/{name}/step" in state:
                 keys = ("step", *optimiser.MOMENTS)
                 engine.load_moments(name, {key: state.pop(f"optimiser/{name}/{key}") for key in keys})
-        yield engine
+        if network.precision != torch.float16:
+            yield engine
+            return
+        parameters, saved = optimiser.trained(network).values(), state.pop("optimiser/loss/scale", None)
+        yield ScaledEngine(engine, LossScale(parameters, world.device, saved))
 
 
 def state_of(engine: Engine, world: World) -> State:

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from dist_train import losses
 from dist_train.models.network import Network
 from dist_train.runtime.files import read_tensors
+from dist_train.training.engines import loss_scaling
 from tests.support.plants import count_calls, divide_all_parameters, same_bits, stop_after, together
 
 PLAIN = {"loss.name": "ne", "engine.precision": "float32", "data.val": None}
@@ -125,3 +126,49 @@ def test_the_gradients_norm_is_logged_and_clipped_alike_by_all_engines(job, star
         moments = [value for name, value in checkpoint(folder, 1).items() if name.endswith("exp_avg")]
         assert 10 * torch.nn.utils.get_total_norm(moments) == pytest.approx(expected, rel=1e-3)
     assert job.metrics()[0]["grad_norm"] > 0.1
+
+
+FLOAT16 = NO_BATCHNORM | {
+    "engine.precision": "float16",
+    "train.epochs": 1,
+    "checkpoint.every_steps": 1,
+    "checkpoint.keep": 7,
+}
+
+
+@pytest.mark.parametrize("engine", [DDP, ZERO[2], ZERO[3]], ids=["ddp", "zero2", "zero3"])
+def test_float16_follows_float32_with_true_gradients(job, tmp_path, device, engine):
+    settings = FLOAT16 | {"engine.device": device.type}
+    job.train(settings | {"engine.precision": "float32", "run.dir": tmp_path / "wide"})
+    job.train(settings | engine)
+    for key in ("loss", "grad_norm"):
+        narrow, wide = (
+            [row[key] for row in job.metrics(folder)] for folder in (job.folder, tmp_path / "wide")
+        )
+        assert narrow == pytest.approx(wide, rel=0.02)
+
+
+def start_too_high(rank):
+    loss_scaling.FIRST_SCALE = 2.0**24
+
+
+def test_an_overflow_halves_the_loss_scale_and_a_resumed_run_keeps_it(job, start, tmp_path):
+    start(FLOAT16, 2, start_too_high).finish()
+    skipped = curve(job).count(None)
+    assert 0 < skipped < 7
+    assert checkpoint(job.folder, 7)["optimiser/loss/scale"][0] == 2.0 ** (24 - skipped)
+    unbroken = shutil.copytree(job.folder, tmp_path / "unbroken")
+    for file in (job.folder / "model.safetensors", max((job.folder / "checkpoints").iterdir())):
+        file.unlink()
+    start(FLOAT16, 2).finish()
+    assert same_bits(job.folder, unbroken)
+
+
+def test_loss_scaling_keeps_a_gradient_that_float16_cannot_hold():
+    weight = torch.ones(1, requires_grad=True)
+    scale = loss_scaling.LossScale([weight], weight.device, None)
+    scale.apply(lambda logits: 1e-8 * logits.sum())(weight.half().float()).backward()
+    assert weight.grad.item() == pytest.approx(1e-8, rel=0.01)
+    for _ in range(loss_scaling.GROWTH_STEPS):
+        scale.update(torch.tensor(True))
+    assert scale.state.tolist() == [2 * loss_scaling.FIRST_SCALE, 0]

@@ -85,9 +85,15 @@ def test_products_are_within_their_tolerance(kept_as, kind, width):
     assert (scores - (vectors @ vectors.T).gather(1, rows)).abs().max() <= products.tolerance
 
 
-@given(count=st.integers(2, 1500), k=st.integers(1, 25), slices=st.integers(1, 4), probes=st.integers(1, 6))
+@given(
+    count=st.integers(2, 1500),
+    k=st.integers(1, 25),
+    slices=st.integers(1, 4),
+    probes=st.integers(1, 6),
+    backend=st.sampled_from(["auto", "faiss"]),
+)
 def test_cells_give_the_nearest_of_the_probed_images_for_any_cut(
-    make_embeddings, clustered, count, k, slices, probes
+    make_embeddings, clustered, count, k, slices, probes, backend
 ):
     space = make_embeddings(clustered(count, seed=count), True)
     cut = ivf.fit(space, k, 0.9)
@@ -95,7 +101,7 @@ def test_cells_give_the_nearest_of_the_probed_images_for_any_cut(
     cut.save(space.folder / "cells")
     ids, vectors = np.arange(0, count, 97), space.vectors(np.arange(count))
     homes = cut.nearest(vectors.half(), 1)[:, 0].tolist()
-    found = lookup(space, ids, k, "auto", min(slices, count), space.folder / "cells")
+    found = lookup(space, ids, k, backend, min(slices, count), space.folder / "cells")
     for image, answer in zip(ids, found.ids.tolist(), strict=True):
         probed = cut.nearest(vectors[image, None], cut.probes)[0].tolist()
         inside = [other for other in slow_neighbours(space, image, count - 1) if homes[other] in probed]
@@ -126,6 +132,32 @@ def test_the_probes_reach_the_recall_on_easy_and_hard_embeddings(make_embeddings
 
 def test_auto_is_faiss_for_small_slices():
     assert isinstance(search.create("auto", torch.eye(4), 16), search.FaissSearch)
+
+
+def test_asking_for_faiss_gives_faiss_with_clusters_too():
+    assert isinstance(search.create("faiss", torch.eye(4), 16, ivf.IVF(torch.eye(4), 2)), search.FaissSearch)
+
+
+@pytest.mark.gpu
+def test_a_gpu_searches_a_wide_slice_in_a_gigabyte():
+    vectors = torch.nn.functional.normalize(torch.randn(1_000_001, 2048, dtype=torch.float16, device="cuda"))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    _, rows = search.create("torch", vectors, 256)(vectors[-2048:].float(), 32)
+    assert torch.cuda.max_memory_allocated() - before < 1 << 30
+    assert rows[:, 0].tolist() == list(range(len(vectors))[-2048:])
+
+
+@pytest.mark.gpu
+def test_faiss_on_a_gpu_gives_the_same_neighbours(make_embeddings, clustered):
+    if not pytest.importorskip("faiss").get_num_gpus():
+        pytest.skip("needs faiss-gpu")
+    space, ids = (
+        make_embeddings(clustered(30_000, 96), device=torch.device("cuda", 0)),
+        np.arange(0, 30_000, 9),
+    )
+    found = [lookup(space, ids, 10, backend).ids.tolist() for backend in ("faiss", "torch", "auto")]
+    assert found[0] == found[1] == found[2]
 
 
 @pytest.mark.parametrize("imports", ["faiss, torch", "torch, faiss"])

@@ -105,3 +105,14 @@ def test_a_private_ray_keeps_to_loopback_survives_a_killed_actor_and_ends_after_
     contacted = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"(.*?)"', "\n".join(calls)))
     assert contacted
     assert contacted <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["ddp", "deepspeed"])
+def test_actors_on_the_gpu_answer_like_the_ranks_own_index(job, tmp_path, engine):
+    settings = {"loss.name": "se", "engine.device": "cuda", "engine.name": engine, "data.workers": 2}
+    done = job.run(settings | {"exposure.actors": 2, "exposure.cache_dir": tmp_path / "pool"})
+    assert done.returncode == 0, done.stderr
+    assert "A pool of 2 Ray actors" in done.stdout and "1 × cuda" in done.stdout
+    job.train(settings | {"exposure.cache_dir": tmp_path / "local", "run.dir": tmp_path / "alone"})
+    assert np.array_equal(*(neighbour_table(tmp_path / cache)["ids"] for cache in ("pool", "local")))
