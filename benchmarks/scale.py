@@ -54,7 +54,7 @@ def index(values):
     began, job, peaks = time.perf_counter(), start("index", values | {"exposure.actors": 2}), Counter()
     while job.poll() is None:
         with suppress(psutil.Error):
-            actors = [child for child in job.children(recursive=True) if "IndexSlice" in child.name()]
+            actors = [child for child in job.children(recursive=True) if "SliceActor" in child.name()]
             for kind, process in [("rank", job), *(("actor", actor) for actor in actors)]:
                 peaks[kind] = max(peaks[kind], private_gib(process))
         time.sleep(0.5)

@@ -1,6 +1,6 @@
 """Kill random processes of one run, again and again, and compare its end with an unbroken run's.
 
-    python -m benchmarks.soak [--kills 100] [--ranks 2] [key=value ...]
+    python -m benchmarks.soak [--job default] [--kills 100] [--ranks 2] [key=value ...]
 
 Every kill is a SIGKILL, to a rank, a loader, a pool actor or a process of Ray itself. Whenever the job has
 ended, the same settings start it again. Ranks are forked from a process that has imported torch.
@@ -33,6 +33,7 @@ from launcher.drawings import draw_set
 from sharding.errors import MISTAKE
 from sharding.importers.csv import shard_csv
 from sharding.masks import mask
+from tests.support import tiny_siglip
 from tests.support.forked import Ranks, gone, steps_logged, until
 from tests.support.plants import ask_for_each_batch, same_bits
 
@@ -92,17 +93,18 @@ def plant_read_errors(rank):
     np.load = partial(open_or_fail, np.load)
 
 
-def prepare(folder, kills):
-    """The settings of a small job that uses every part: loaders, embeddings, the pool, BatchNorm."""
-    draw_set(folder / "drawn", IMAGES, 0)
-    shard_csv(folder / "drawn/images", folder / "drawn/labels.csv", folder / "full", None, True)
-    mask(folder / "full", folder / "partial", "paper", keep=0.5)
+def default_job(folder):
+    """The default recipe, on a tiny SigLIP: tokens, regions, names, the teacher and the calibration."""
+    sizes = dict.fromkeys(["data.image_size", "exposure.image_size"], 64)
+    return dict.fromkeys(["model.name", "exposure.backbone"], tiny_siglip.write(folder)) | sizes
+
+
+def pool_job(folder):
+    """A tiny ResNet under `se`: images in every epoch, BatchNorm, neighbours and the pool."""
     torch.manual_seed(0)
     save_file(timm.create_model("test_resnet").state_dict(), folder / "backbone.safetensors")
-    settings = {
-        "data.train": folder / "partial",
+    return {
         "data.image_size": 32,
-        "data.workers": 1,
         "model.name": "test_resnet",
         "model.pretrained": False,
         "loss.name": "se",
@@ -110,6 +112,19 @@ def prepare(folder, kills):
         "exposure.weights": folder / "backbone.safetensors",
         "exposure.image_size": 32,
         "exposure.actors": 2,
+    }
+
+
+JOBS = {"default": default_job, "pool": pool_job}
+
+
+def prepare(folder, job, kills):
+    draw_set(folder / "drawn", IMAGES, 0)
+    shard_csv(folder / "drawn/images", folder / "drawn/labels.csv", folder / "full", None, True)
+    mask(folder / "full", folder / "partial", "paper", keep=0.5)
+    settings = JOBS[job](folder) | {
+        "data.train": folder / "partial",
+        "data.workers": 1,
         "engine.device": "cpu",
         "train.batch_size": BATCH,
         "train.epochs": 1 + kills * STEPS_A_KILL * BATCH // IMAGES,
@@ -126,7 +141,7 @@ def processes_by_kind(ranks):
             kinds["rank"].append(first)
             for process in others:
                 if process.status() != psutil.STATUS_ZOMBIE:
-                    forked, actor = process.cmdline() == first.cmdline(), "IndexSlice" in process.name()
+                    forked, actor = process.cmdline() == first.cmdline(), "SliceActor" in process.name()
                     kinds["loader" if forked else "actor" if actor else "ray"].append(process)
     return kinds
 
@@ -183,6 +198,7 @@ def losses(run):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--job", choices=JOBS, default="default")
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
@@ -190,7 +206,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="soak-") as name, serving(Path(name)) as store:
         folder = Path(name)
-        common = prepare(folder, options.kills) + options.settings
+        common = prepare(folder, options.job, options.kills) + options.settings
         broken, unbroken = (
             [*common, f"run.dir={folder / run}", f"exposure.cache_dir={folder / run}-cache"]
             for run in ("broken", "unbroken")

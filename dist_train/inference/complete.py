@@ -1,69 +1,38 @@
 """A data set's tags in full: its known positives, and the model's where nothing is known."""
 
 import json
-import shutil
-import uuid
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from dist_train.evaluation.evaluator import model_columns
 from dist_train.evaluation.metrics import logits_of
-from dist_train.inference import tables
-from dist_train.inference.scan import ScoredBatch, scan
+from dist_train.inference import parts, tables
+from dist_train.inference.scan import ScoredBatch, scanner
 from dist_train.inference.trained import TrainedModel
-from dist_train.runtime.agreement import check_shared
-from sharding.atomic import PARTIAL
+from dist_train.runtime.loading import all_batches
 from sharding.dataset import Dataset
 
 SOURCES = ("known", "predicted")
 SEPARATOR = "|"
-WRITE_ROWS = 1 << 17
-"""Rows that wait to be written: about one Parquet row group."""
-
-
-@dataclass(frozen=True)
-class Added:
-    known: int
-    predicted: int
 
 
 def complete(
     trained: TrainedModel, dataset: Dataset, out: Path, threshold: float | np.ndarray, wide: bool = False
-) -> Added:
-    """All ranks call it. Each streams its batches to a file, and the main rank deals them back into order."""
-    world, rows = trained.world, _Rows(trained, dataset, out, threshold, wide)
-    check_shared(out.parent, "--out", world)
-    scratch = out.with_name(world.run_on_main(lambda: f".{out.name}.{uuid.uuid4().hex[:8]}{PARTIAL}"))
-    parts, batches = [scratch / str(rank) for rank in range(world.size)], scan(trained, dataset)
+) -> Counter[str]:
+    """Returns the number of tags from each of `SOURCES`. All ranks call it."""
+    rows, batches = _Rows(trained, dataset, out, threshold, wide), all_batches(len(dataset), trained.world)
+    scan = scanner(trained, dataset)
 
-    def write_own() -> np.ndarray:
-        scratch.mkdir(exist_ok=True)
-        schema = pl.DataFrame(schema=rows.schema).to_arrow().schema
-        with parts[world.rank].open("wb") as file, pa.ipc.new_stream(file, schema) as stream:
-            for batch in batches:
-                table = rows.of(batch).to_arrow()
-                stream.write_batch(pa.record_batch([c.combine_chunks() for c in table.columns], schema))
-        return rows.counts
+    def compute(numbers: list[int]) -> Iterator[parts.Piece]:
+        return map(rows.of, scan([batches[number] for number in numbers]))
 
-    def join() -> None:
-        with tables.table_writer(out, rows.schema) as append:
-            for frame in _in_order(parts):
-                append(frame)
-
-    try:
-        counts = np.sum(world.gather(write_own), 0)
-        world.run_on_main(join)
-    finally:
-        if world.is_main:
-            shutil.rmtree(scratch, ignore_errors=True)
-    return Added(*map(int, counts))
+    data = [dataset.location, dataset.images_fingerprint, dataset.labels_fingerprint, rows.labels]
+    inputs = {"complete": data, "cuts": rows.cuts.tolist(), "wide": wide}
+    return parts.write(trained, out, rows.schema, inputs, len(batches), compute)
 
 
 class _Rows:
@@ -77,7 +46,6 @@ class _Rows:
         self.as_json = any(SEPARATOR in label for label in self.labels)
         self.ids = tables.text_column(out, self.labels)
         self.names = tables.text_column(out, [entry.name for entry in dataset.classes])
-        self.counts = np.zeros(len(SOURCES), np.int64)
         self.schema = pl.Schema(dict.fromkeys(["image", "tags", *SOURCES], pl.String))
         if not wide:
             named = {} if self.names.equals(self.ids) else {"name": pl.String}
@@ -85,7 +53,7 @@ class _Rows:
                 {"image": pl.String, "label": pl.String, "score": pl.Float32, "source": pl.String} | named
             )
 
-    def of(self, batch: ScoredBatch) -> pl.DataFrame:
+    def of(self, batch: ScoredBatch) -> parts.Piece:
         """An image's known tags come first, and then the others, best first."""
         labels = self.dataset.labels.dense(batch.ids)
         logits, tagged = np.full(labels.shape, np.nan, np.float32), labels > 0
@@ -95,16 +63,18 @@ class _Rows:
         order = np.lexsort((-logits[row, label], -labels[row, label], row))
         row, label = row[order], label[order]
         source = (labels[row, label] == 0).astype(np.int64)
-        self.counts += np.bincount(source, minlength=len(SOURCES))
+        counts = dict(zip(SOURCES, np.bincount(source, minlength=len(SOURCES)).tolist(), strict=True))
         images = tables.text_column(self.out, self.dataset.names(batch.ids))
         if self.wide:
             chosen = {"tags": source >= 0} | {name: source == at for at, name in enumerate(SOURCES)}
             lists = {name: self._lists(row[own], label[own], len(images)) for name, own in chosen.items()}
-            return pl.DataFrame({"image": images} | lists)
+            return pl.DataFrame({"image": images} | lists), counts
         with np.errstate(over="ignore"):
             scores = pl.Series(1 / (1 + np.exp(-logits[row, label]))).fill_nan(None)
         columns = {"image": images[row], "label": self.ids[label], "name": self.names[label], "score": scores}
-        return pl.DataFrame(columns | {"source": pl.Series(SOURCES)[source]}).select(self.schema.names())
+        return pl.DataFrame(columns | {"source": pl.Series(SOURCES)[source]}).select(
+            self.schema.names()
+        ), counts
 
     def _lists(self, row: np.ndarray, label: np.ndarray, images: int) -> pl.Series:
         lists = [
@@ -114,19 +84,3 @@ class _Rows:
             json.dumps(own, ensure_ascii=False) if self.as_json else SEPARATOR.join(own) for own in lists
         ]
         return tables.text_column(self.out, cells)
-
-
-def _in_order(parts: list[Path]) -> Iterator[pl.DataFrame]:
-    """Batches were dealt to the ranks in turn."""
-    with ExitStack() as files:
-        streams = [pa.ipc.open_stream(files.enter_context(part.open("rb"))) for part in parts]
-        waiting, count = [], 0
-        for turn in zip_longest(*streams):
-            filled = [batch for batch in turn if batch is not None and batch.num_rows]
-            waiting += filled
-            count += sum(batch.num_rows for batch in filled)
-            if count >= WRITE_ROWS:
-                yield pl.DataFrame(pa.Table.from_batches(waiting))
-                waiting, count = [], 0
-        if waiting:
-            yield pl.DataFrame(pa.Table.from_batches(waiting))

@@ -1,6 +1,6 @@
 """A data set's labels beside a model's logits, a batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -30,11 +30,16 @@ class ScoredBatch(NamedTuple):
 
 def scan(trained: TrainedModel, dataset: Dataset) -> Iterator[ScoredBatch]:
     """This rank's batches. All ranks call it, then iterate by themselves."""
+    return scanner(trained, dataset)(rank_batches(len(dataset), trained.world))
+
+
+def scanner(trained: TrainedModel, dataset: Dataset) -> Callable[[list[range]], Iterator[ScoredBatch]]:
+    """A function that scores any batches. All ranks call this one, and each may call that by itself."""
     columns = model_columns(dataset, trained.classes)
     shared = np.flatnonzero(columns >= 0)
-    loader, batches = trained.loader(dataset), rank_batches(len(dataset), trained.world)
+    loader = trained.loader(dataset)
 
-    def each() -> Iterator[ScoredBatch]:
+    def each(batches: list[range]) -> Iterator[ScoredBatch]:
         with progress("Scoring", len(batches), show=trained.world.is_main) as advance:
             for batch in loader.scan(batches):
                 logits = trained.logits(batch.images).float().cpu().numpy()[:, columns[shared]]
@@ -42,4 +47,4 @@ def scan(trained: TrainedModel, dataset: Dataset) -> Iterator[ScoredBatch]:
                 yield ScoredBatch(batch.ids, columns[shared], labels, logits)
                 advance(1)
 
-    return each()
+    return each

@@ -8,6 +8,8 @@ import numpy as np
 from dist_train.labelling.census import Census, shares_from
 from dist_train.labelling.posterior import Posterior
 
+PERMUTATIONS = 200
+
 
 @dataclass(frozen=True)
 class Answers:
@@ -30,6 +32,19 @@ class Answers:
         census = Census(self.census.counts.sum(1, keepdims=True))
         return type(self)(census, np.zeros_like(self.columns), self.bins, self.values)
 
+    def blanks_follow_classes(self) -> bool:
+        """As when a page that is grouped by class was left early. A permutation test of Pearson's χ²."""
+        blank, classes = self.values == 0, np.unique(self.columns, return_inverse=True)[1]
+        if not blank.any():
+            return False
+        sizes, generator = np.bincount(classes), np.random.default_rng(0)
+
+        def statistic(chosen: np.ndarray) -> float:
+            return float((np.bincount(classes, chosen) ** 2 / sizes).sum())
+
+        observed = statistic(blank) - 1e-9
+        return all(statistic(generator.permutation(blank)) < observed for _ in range(PERMUTATIONS))
+
     def with_blanks_as(self, value: int) -> Self:
         return type(self)(self.census, self.columns, self.bins, np.where(self.values, self.values, value))
 
@@ -40,7 +55,8 @@ def estimate(answers: Answers, cuts: np.ndarray) -> dict[str, float | None]:
     `micro_` figures are about all labels of the audited set, and `unknown_` ones about its unknown labels.
     Rates are in percent. One that has nothing to divide by is None.
     """
-    if (cuts == cuts[0]).all():  # Checks are drawn by score alone, so nothing need be assumed about classes.
+    # Checks are drawn by score alone. Unless they were skipped by class, nothing need be assumed of classes.
+    if (cuts == cuts[0]).all() and not answers.blanks_follow_classes():
         answers, cuts = answers.pooled(), cuts[:1]
     census, shares = answers.census, shares_from(cuts)
     found, missed = answers.posterior().totals(np.stack([shares, 1 - shares])).T

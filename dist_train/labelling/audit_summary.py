@@ -33,6 +33,7 @@ def evaluate_audit(run: Run, files: Sequence[Path], threshold: float | None = No
         "predicted_unknowns": round((answers.census.unknown * shares_from(cuts)).sum()),
         "checks": len(answers.values) - blank,
         "checks_blank": blank,
+        "blanks_by_class": answers.blanks_follow_classes(),
         "rows_ignored": filled.ignored,
     }
     for word, value in ("absent", -1), ("present", 1):
@@ -50,10 +51,12 @@ def _warnings(summary: dict[str, Any]) -> list[str]:
         low, high = (summary[f"if_blanks_{word}"] for word in ("absent", "present"))
         precision = "a precision of {micro_precision:.1f} and " * (low["micro_precision"] is not None)
         outcome = precision + "{missing_positives:,} missing positives"
+        effect = "That biases nothing unless they were skipped for what the image shows."
+        if summary["blanks_by_class"]:
+            effect = "They gather in some classes, which are taken to be like the rest. Answer them to know."
         warnings.append(
-            f"Checks left blank or deleted: {blank:,}. That biases nothing unless they were skipped for what "
-            f"the image shows. All absent, they would give {outcome.format(**low)}; all present, "
-            f"{outcome.format(**high)}."
+            f"Checks left blank or deleted: {blank:,}. {effect} "
+            f"All absent, they would give {outcome.format(**low)}; all present, {outcome.format(**high)}."
         )
     if ignored := summary["rows_ignored"]:
         warnings.append(f"Rows left out, as the audit did not draw them: {ignored:,}.")

@@ -32,7 +32,10 @@ def from_audit(run: Run, files: Sequence[Path], target: float | None) -> Thresho
     count = np.count_nonzero(answers.values)
     basis = f"{count:,} checks of the unknown labels of {Path(filled.about['location']).name}"
     if blank := len(answers.values) - count:
-        basis += f" ({blank:,} more are blank, and taken to have been skipped regardless of the image)"
+        taken = "taken to have been skipped regardless of the image"
+        if answers.blanks_follow_classes():
+            taken = "gather in some classes, which are taken to be like the rest"
+        basis += f" ({blank:,} more are blank, and {taken})"
     choose = partial(threshold_search.choose, answers.posterior(), answers.census)
     choice = _shippable(choose, target, basis, "Draw a further audit and give both files")
     return _described(run, choice, answers.census.unknown.sum(1), target, basis)

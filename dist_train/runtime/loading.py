@@ -29,7 +29,11 @@ def inference_batch(device: torch.device, image_size: int = 224) -> int:
     return 128 if device.type == "cuda" else min(max(16 * 224**2 // image_size**2, 16), 128)
 
 
-def rank_batches(images: int, world: World) -> list[range]:
-    """This rank's batches of sample ids. The cut ignores the number of ranks, and so does any rounding."""
+def all_batches(images: int, world: World) -> list[range]:
+    """Of sample ids. The cut ignores the number of ranks, and so does any rounding."""
     size, ids = inference_batch(world.device), range(images)
-    return [ids[start : start + size] for start in ids[::size][world.rank :: world.size]]
+    return [ids[start : start + size] for start in ids[::size]]
+
+
+def rank_batches(images: int, world: World) -> list[range]:
+    return all_batches(images, world)[world.rank :: world.size]

@@ -95,6 +95,7 @@ def predict(
     decide: Annotated[
         bool, Option("--decide", help="Write the classes that reach the run's own thresholds.")
     ] = False,
+    ranks: Ranks = 1,
     settings: Settings = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -105,16 +106,17 @@ def predict(
         raise UserError(f"--threshold {threshold} is not between 0 and 1. Give one such as 0.5.")
     if decide and threshold is not None:
         raise UserError("--decide uses the run's thresholds, and --threshold your own. Give one of them.")
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise UserError("predict runs as one process. Start it without torchrun, once for each folder.")
     tables.check_output(out, overwrite)
+    changes = FLOAT32 | _changes(settings)
+    _spread(ranks)
     from dist_train.inference.predict import predict
     from dist_train.inference.trained import open_run
 
-    with open_run(run, FLOAT32 | _changes(settings)) as trained:
+    with open_run(run, changes) as trained:
         counts = predict(trained, images, out, top_k, threshold, decide)
-    skipped = f"; skipped {counts.unreadable:,} unreadable" if counts.unreadable else ""
-    print(f"Wrote {counts.rows:,} rows for {counts.images:,} images to {out}{skipped}")
+        skipped = f"; skipped {counts['unreadable']:,} unreadable" if counts["unreadable"] else ""
+        if trained.world.is_main:
+            print(f"Wrote {counts['rows']:,} rows for {counts['images']:,} images to {out}{skipped}")
 
 
 def suggest(

@@ -6,7 +6,6 @@ from typer import Option
 
 from launcher.commands.data_flags import Overwrite
 from launcher.commands.model import (
-    FLOAT32,
     AuditFiles,
     Data,
     PerClass,
@@ -20,7 +19,8 @@ from launcher.commands.model import (
 )
 from sharding.errors import UserError
 
-MAX_CHECKS = 100_000
+MAX_CHECKS = 20_000
+"""As many as a review page holds."""
 DEFAULT_PRECISION = 0.8
 
 
@@ -40,7 +40,7 @@ def audit(
     from dist_train.inference import tables
 
     tables.check_output(out, overwrite)
-    changes = FLOAT32 | _changes(settings)
+    changes = _changes(settings)
     _spread(ranks)
     from dist_train.inference.trained import open_run
     from dist_train.labelling.audit import audit
@@ -86,7 +86,7 @@ def thresholds(
 
     if per_class:
         tables.check_output(per_class, overwrite)
-    changes = FLOAT32 | _changes(settings)
+    changes = _changes(settings)
     _spread(ranks if data else 1)
     from dist_train.inference.trained import open_run
     from dist_train.labelling.thresholds import from_audit, from_data
@@ -123,7 +123,7 @@ def complete(
     from dist_train.inference import tables
 
     tables.check_output(out, overwrite)
-    changes = FLOAT32 | _changes(settings)
+    changes = _changes(settings)
     _spread(ranks)
     from dist_train.evaluation.metrics import check_threshold
     from dist_train.inference.complete import complete
@@ -137,7 +137,7 @@ def complete(
         added = complete(trained, dataset, out, used, wide)
         stored = Thresholds.load(trained.run) if threshold is None else None
         if trained.world.is_main:
-            print(f"Wrote {added.known:,} known and {added.predicted:,} predicted tags to {out}")
+            print(f"Wrote {added['known']:,} known and {added['predicted']:,} predicted tags to {out}")
             print(
                 promise(stored)
                 if stored

@@ -1,12 +1,15 @@
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import polars as pl
 import pytest
 
 from dist_train import load_run
-from dist_train.inference import predict as predicting
+from dist_train.inference import parts
+from dist_train.inference.trained import TrainedModel
 from sharding.errors import UserError
 from sharding.importers.csv import shard_csv
 from sharding.spreadsheet import unescape
@@ -28,7 +31,7 @@ def assert_same(found, expected):
 
 
 def test_files_folders_data_sets_and_python_agree(learnt, predict, device, monkeypatch):
-    monkeypatch.setattr(predicting, "WRITE_ROWS", 500)
+    monkeypatch.setattr(parts, "WRITE_ROWS", 500)
     files, options = sorted(learnt.images.iterdir()), ["--top-k", 0, f"--set=engine.device={device.type}"]
     scores = load_run(learnt.run, {"engine.device": device.type}).predict(files)
     expected = pl.DataFrame(
@@ -102,3 +105,42 @@ def test_mistakes_are_refused_and_no_file_is_replaced(learnt, command, tmp_path)
         with pytest.raises(UserError, match=complaint):
             command("predict", learnt.run, *words)
     assert [(path, path.read_text()) for path in tmp_path.iterdir()] == [(mine, "mine")]
+
+
+def test_two_ranks_write_the_same_file_as_one(learnt, command, tmp_path):
+    words = ["predict", learnt.run, learnt.images, learnt.full, "--out"]
+    command(*words, tmp_path / "one.csv")
+    said = subprocess.check_output(
+        [sys.executable, "-m", "launcher", *words, tmp_path / "two.csv", "--ranks=2"], text=True
+    )
+    assert said.count("Wrote 1,500 rows for 300 images") == 1
+    assert_same(*(pl.read_csv(tmp_path / name) for name in ("two.csv", "one.csv")))
+    assert pl.read_csv(tmp_path / "two.csv")["image"].equals(pl.read_csv(tmp_path / "one.csv")["image"])
+
+
+@pytest.mark.parametrize(("change", "batches"), [("nothing", 4), ("option", 10), ("photo", 10)])
+def test_a_stopped_command_goes_on_unless_its_input_has_changed(
+    learnt, command, tmp_path, monkeypatch, change, batches
+):
+    photos, calls, logits = shutil.copytree(learnt.images, tmp_path / "photos"), [], TrainedModel.logits
+
+    def stopping(trained, pixels):
+        calls.append(len(pixels))
+        if len(calls) == 7:
+            raise OSError("stopped")
+        return logits(trained, pixels)
+
+    monkeypatch.setattr(TrainedModel, "logits", stopping)
+    words = ["predict", learnt.run, photos, "--out", tmp_path / "out.csv"]
+    with pytest.raises(OSError, match="stopped"):
+        command(*words)
+    assert not (tmp_path / "out.csv").exists()
+    if change == "photo":
+        shutil.copy(max(photos.iterdir()), min(photos.iterdir()))
+    words += ["--top-k", 2] * (change == "option")
+    command(*words)
+    assert len(calls) == 7 + batches
+    resumed = (tmp_path / "out.csv").read_bytes()
+    command(*words, "--overwrite")
+    assert (tmp_path / "out.csv").read_bytes() == resumed
+    assert {path.name for path in tmp_path.iterdir()} == {"photos", "out.csv"}

@@ -136,3 +136,10 @@ def test_unknown_labels_never_count_for_a_threshold():
     batch, _ = simulated(6, known=0.3)
     positives_only = batch._replace(labels=batch.labels.clip(min=0))
     assert np.isinf(threshold_search.from_labels(census_of(positives_only), 0.8).cuts).all()
+
+
+def test_blanks_that_gather_in_classes_are_told_from_those_at_random():
+    answers = answered(*simulated(0), 300)
+    by_class = replace(answers, values=answers.values * (answers.columns < 4))
+    from_the_top = replace(answers, values=answers.values * (np.arange(300) < 200))
+    assert [one.blanks_follow_classes() for one in (answers, from_the_top, by_class)] == [False, False, True]

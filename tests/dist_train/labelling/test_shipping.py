@@ -10,6 +10,7 @@ import onnxruntime
 import polars as pl
 import pytest
 import torch
+from polars.testing import assert_frame_equal
 
 from dist_train import load_run
 from dist_train.runs.folder import Run
@@ -203,4 +204,5 @@ def test_two_ranks_write_what_one_does(learnt, run, command, tmp_path, verb):
     command(*words, tmp_path / "one.csv")
     two = [sys.executable, "-m", "launcher", *words, tmp_path / "two.csv", "--ranks=2"]
     subprocess.run(two, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, timeout=600)
-    assert (tmp_path / "two.csv").read_bytes() == (tmp_path / "one.csv").read_bytes()
+    # The number of threads changes a score's last digit.
+    assert_frame_equal(*(pl.read_csv(tmp_path / name) for name in ("two.csv", "one.csv")), abs_tol=1e-6)
