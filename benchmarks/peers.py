@@ -66,7 +66,8 @@ def timm_multi_label(train, val):
     optimiser = create_optimizer_v2(model, "adamw", lr=1e-3, weight_decay=0.01)
     steps = epochs * -(-len(targets) // batch_size)
     schedule = CosineLRScheduler(optimiser, steps, warmup_t=steps // 10, t_in_epochs=False)
-    with torch.autocast(stock.DEVICE.type, torch.bfloat16, cache_enabled=False):
+    precision = hardware.choose_precision(stock.DEVICE)
+    with torch.autocast(stock.DEVICE.type, precision, precision != torch.float32, cache_enabled=False):
         batches = (
             batch
             for _ in range(epochs)

@@ -83,7 +83,7 @@ def pictures(page, selector):
 def test_a_report_shows_everything_and_names_stay_text(learnt, view):
     page = view(learnt.run)
     score = json.loads((learnt.run / "eval.json").read_text())["map"]
-    assert page.inner_text(".headline") == f"{score:.1f} on training images"
+    assert page.text_content(".headline") == f"{score:.1f} on training images"
     assert (pictures(page, ".charts"), pictures(page, ".suggestions")) == (7, 12)
     assert pictures(page, ".errors") >= 12
     assert "trained on all of these images" in page.locator(".note").inner_text()

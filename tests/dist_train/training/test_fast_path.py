@@ -52,8 +52,8 @@ def test_a_step_never_waits_for_the_device(job, device, loss, monkeypatch):
     jobs.index(job.config(settings))  # An index does wait, in its own thread and for its own stream.
     create = Exposure.__init__
 
-    def with_guarded_evidence(self, evidence=lambda ids: Evidence(), *rest):
-        create(self, guarded(evidence), *rest)
+    def with_guarded_evidence(self, evidence=lambda ids: Evidence(), *rest, **named):
+        create(self, guarded(evidence), *rest, **named)
 
     monkeypatch.setattr(Exposure, "__init__", with_guarded_evidence)
     monkeypatch.setattr(Loop, "_accumulate", guarded(Loop._accumulate))
