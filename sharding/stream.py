@@ -215,7 +215,7 @@ def _on_gpu(fetch: Callable[[int], Batch], numbers: range, device: torch.device)
         torch.cuda.set_device(device)  # A new thread begins on GPU 0, and would open a context there.
         with torch.cuda.stream(side):
             batch = fetch(number)
-        side.synchronize()  # Only this thread waits, and not for the model.
+        side.record_event().synchronize()  # Only this thread waits, and not for the model.
         return batch
 
     for _, batch in _read_ahead(fetch_aside, numbers):

@@ -24,9 +24,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
+def device(request, monkeypatch):
     from dist_train.runtime.hardware import choose_device
 
+    monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)  # Tolerances are those of float32.
     return choose_device(request.param)
 
 
