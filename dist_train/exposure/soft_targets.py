@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dist_train.exposure import teacher, views
-from dist_train.exposure.calibration import estimate, histogram, likelihood, mixed_model
+from dist_train.exposure.calibration import anchor, estimate, histogram, likelihood, mixed_model
 from dist_train.exposure.calibration.estimate import Calibration
 from dist_train.exposure.embeddings import Embeddings
 from dist_train.exposure.teacher import Teacher
@@ -23,7 +23,7 @@ START_IMAGES = 4096
 
 def constants() -> dict[str, object]:
     """Of the teacher and the calibration, for cache keys and for the run's record."""
-    modules = views, histogram, likelihood, mixed_model, estimate
+    modules = views, histogram, anchor, likelihood, mixed_model, estimate
     found = {name: value for module in modules for name, value in vars(module).items() if name.isupper()}
     numbers = {name.lower(): value for name, value in found.items() if isinstance(value, float | tuple)}
     counts = {"sample_images": views.SAMPLE_IMAGES, "bins": histogram.BINS, "steps": mixed_model.STEPS}

@@ -82,11 +82,14 @@ def calibrate(counts: Tensor, totals: Tensor) -> Calibration:
     # Selection on the score is taken as a guide to selection on what the score does not show.
     hidden = missing * (mean(model.selection()) / 2).tanh()
     least = (rival_regimes * rival.missing).sum(0) * math.exp(-2 * MODEL_ERROR)
+    # Labels bound the count from below only where q comes near 1 among the known positives.
+    sure = ((rival_regimes[..., None] * rival.q * counts[..., 0]).sum() + 1) / (counts[..., 0].sum() + 1)
+    least *= (2 * sure).clamp(max=1) ** 2 * (1 - model.refuted.mean())
     refuted = mean(model.fit).sum() - (rival_regimes * rival.fit).sum() > REFUTED * counts[..., :2].sum()
     # The shape has no say over the positives that checking at random found.
     found = (counts[..., 0] + 1e-9) / (counts[..., 0] + 1e-9).sum(1, keepdim=True)
     blind = (found * mean((model.curves[2] - model.finding).exp())).sum(1) * (totals[:, 1] > 0)
-    shape = (model.share.sigmoid() * model.images - totals[:, 0]).clamp(min=0).lerp(missing, blind)
+    shape = (model.most * model.images - totals[:, 0]).clamp(min=0).lerp(missing, blind)
     return Calibration(
         coefficients=coefficients.T.float(),
         prevalences=(present / model.images).float(),

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, one_hot, softplus
 
+from dist_train.exposure.calibration.anchor import guess
 from dist_train.exposure.calibration.histogram import bin_centres
-from dist_train.exposure.calibration.mixture import fit_mixture
 
 DOUBT = 0.1
 """The share of "no" that checking by score is expected to meet even at the top.
@@ -59,16 +59,10 @@ class Likelihood:
         )
         self.curve = torch.tensor([row[0] for row in PRIORS], device=t.device)
         self.design = self.basis[..., None] * one_hot(self.curve, 4)
-        share, self.slope, variance = fit_mixture(counts, t)
-        # A class with few positives in the sample shows no second mode, and takes the others' known share.
-        sampled = totals[:, 0] * counts.sum((1, 2)) / self.images
-        self.seen = seen = (sampled.square() / (sampled.square() + 4)).where(totals[:, 0] > 0, 1)
-        trust = seen / variance
-        known = ((trust * totals[:, 0]).sum() + 1e-9) / (trust * share.sigmoid() * self.images).sum()
-        self.share = ((totals[:, 0] / known / self.images).logit(1e-9).minimum(share)).lerp(share, seen)
+        self.share, trust, self.slope, self.seen, self.refuted, self.most = guess(counts, totals, t)
         # Two soft constraints on the logit prevalence: the mixture's share, and its own prior.
         self.anchors = torch.stack([self.share, 0 * self.share], 1)
-        self.precisions = torch.stack([trust * (not at_random), torch.full_like(variance, 10)], 1)
+        self.precisions = torch.stack([trust * (not at_random), torch.full_like(trust, 10)], 1)
 
     def __call__(self, theta: Tensor) -> Tensor:
         """[2, C] the log-likelihood. It leaves what `derivatives` needs."""
@@ -127,12 +121,18 @@ class Likelihood:
         """Parameters at which the mixtures' prevalences give the labels' counts."""
         theta, (positives, negatives, _) = means.repeat(2, len(self.totals), 1), self.totals.T
         theta[..., PREVALENCE] = share = self.share - float(self.at_random)
-        wanted = torch.stack([share, ((positives + 0.5) / (negatives + 1)).log()])
+        missing = (share.sigmoid() * self.images - positives).maximum(positives / 4 + 0.1)
+        wanted = torch.stack(
+            [
+                (missing / (self.images - positives + 1)).logit(1e-9),
+                ((positives + 0.5) / (negatives + 1)).log(),
+            ]
+        )
         rise = softplus(means[SLOPES]) @ self.basis[:, SLOPES].T
         for halving in range(12):  # Bisection for the intercepts that give those prevalences.
             got = (self.density[..., 0] * (theta[..., :1] + rise).sigmoid()).sum(2).logit()
             theta[..., INTERCEPT] += 16 / 2**halving * (wanted - got).sign()
-        theta[..., TAGGING] = ((positives + 0.5) / (share.sigmoid() * self.images)).log()
+        theta[..., TAGGING] = ((positives + 0.5) / missing).log()
         theta[..., CHECKING] = ((negatives + 0.1) / self.images).log()
         theta[..., BY_SCORE] = theta[..., CHECKING] - 1
         return theta

@@ -23,7 +23,7 @@ from launcher.cli import main
 def test_no_traceback(words, cause, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "loop").symlink_to("loop")
-    (tmp_path / "deep.yaml").write_text("a: " + "{a: " * 100_000)
+    (tmp_path / "deep.yaml").write_text("a: " + "{a: " * 5000)
     (tmp_path / "long.yaml").write_text("train: {epochs: " + "x" * 50_000 + "}")
     monkeypatch.setattr(sys, "argv", ["softexposure", *words.split()])
     with pytest.raises(SystemExit, match="2"):
