@@ -39,7 +39,7 @@ class Ranking:
         self.dataset = dataset
         sizes = {0: budget.missing, -1: budget.wrong - budget.wrong // 2, 1: budget.wrong // 2}
         classes = len(dataset.classes)
-        self.likeliest, self.log_positives = budget.likeliest, np.log1p(dataset.labels.positive_counts())
+        self.likeliest = budget.likeliest
         # A class's answers teach less with each one. Those that teach most get twice an even share.
         spread = {
             0: max(math.ceil(budget.missing / classes), LEAST_PER_CLASS) * (1 if budget.likeliest else 2)
@@ -54,20 +54,12 @@ class Ranking:
     def add(self, batch: BatchScores) -> None:
         for state, shortlist in self.lists.items():
             probabilities = batch.log_probabilities(present=state <= 0, known=state != 0)
-            priority = probabilities[0] if state or self.likeliest else self._teaching(probabilities[0])
+            priority = probabilities[0] if state or self.likeliest else _log_variance(probabilities[0])
             floors = hardware.to_device(shortlist.floors, priority.device)
             places = torch.nonzero((batch.labels == state) & batch.judged & (priority >= floors)).T
             row, label = places.cpu().numpy()
             values = torch.cat([priority[None], probabilities])[:, places[0], places[1]].cpu().numpy()
             shortlist.add(np.rec.fromarrays([batch.ids[row], label, *values], ENTRY))
-
-    def _teaching(self, log_probabilities: torch.Tensor) -> torch.Tensor:
-        """The log of an answer's variance over the number of its class's known positives.
-
-        This is uncertainty sampling (Lewis & Gale, 1994), weighted towards the classes that have least.
-        """
-        positives = hardware.to_device(self.log_positives, log_probabilities.device).float()
-        return log_probabilities + (-log_probabilities.expm1()).clamp(min=1e-30).log() - positives
 
     def best(self) -> dict[int, np.ndarray]:
         return {state: shortlist.best() for state, shortlist in self.lists.items()}
@@ -95,6 +87,11 @@ class Ranking:
             .with_columns(value=pl.lit(None, pl.Int8), **scores)
             .select("image", "label", "value", "name", "current", pl.col(*scores).fill_nan(None), "reason")
         )
+
+
+def _log_variance(log_probabilities: torch.Tensor) -> torch.Tensor:
+    """Of an answer. Asking where it is highest is uncertainty sampling (Lewis & Gale, 1994)."""
+    return log_probabilities + (-log_probabilities.expm1()).clamp(min=1e-30).log()
 
 
 def suggest(

@@ -131,7 +131,8 @@ def suggest(
         int | None, Option(min=1, help="The most of a kind for one class. Default: unknowns are spread.")
     ] = None,
     likeliest: Annotated[
-        bool, Option("--likeliest", help="List the likeliest unknowns, not those whose answers teach most.")
+        bool,
+        Option("--likeliest", help="List the likeliest unknowns, not the least certain, which teach most."),
     ] = False,
     model_only: Annotated[
         bool, Option("--model-only", help="Embed nothing: rank by the model's score, without reasons.")

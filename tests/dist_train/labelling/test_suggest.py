@@ -56,12 +56,11 @@ def test_suggestions_are_the_unknowns_on_which_model_and_evidence_agree_most(lea
     assert len(learnt.truth & set(pairs)) >= 8  # Chance gives 3.
 
 
-def test_by_default_they_are_the_least_certain_for_their_classes_known_positives(learnt):
+def test_by_default_they_are_the_least_certain(learnt):
     trained = load_run(learnt.run)
     dataset = trained.open(learnt.partial)
-    known = dict(zip((entry.id for entry in dataset.classes), dataset.labels.positive_counts(), strict=True))
     everything = suggest(trained, dataset, Budget(10_000, 0, 10_000, likeliest=True))
-    worth = [score * (1 - score) / (known[label] + 1) for label, score in everything["label", "score"].rows()]
+    worth = [score * (1 - score) for score in everything["score"]]
     expected = everything[np.argsort(worth)[::-1][:15].tolist()]["image", "label"]
     assert set(suggest(trained, dataset, Budget(15, 0))["image", "label"].rows()) == set(expected.rows())
 
