@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/softexposure demo
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 gpu: install
 	$(BIN)/pytest -m gpu --junitxml=gpu-tests.xml
