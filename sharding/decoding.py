@@ -12,8 +12,10 @@ class Decoding:
 
     The result then hardly differs from resizing the full image, as other programs do.
     """
+    pillow_resize: bool = True
+    """A whole image is resized by Pillow, as an export's is. torch rounds otherwise, and a ViT notices."""
 
 
 DEFAULT = Decoding()
-VERSION_1 = Decoding(white_level=65535, oversampling=1)
+VERSION_1 = Decoding(white_level=65535, oversampling=1, pillow_resize=False)
 """What runs of format version 1 were trained and scored with."""

@@ -87,6 +87,9 @@ def decode(
     side = size * decoding.oversampling if crop == WHOLE else size
     pixels = upright(data, side / (right - left), side / (bottom - top), decoding.white_level)
     pixels = np.require(pixels[region(crop, *pixels.shape[:2])], requirements=["C", "W"])
+    if crop == WHOLE and decoding.pillow_resize:
+        whole = np.array(Image.fromarray(pixels).resize((size, size), Image.Resampling.BILINEAR))
+        return np.ascontiguousarray(whole[:, ::-1] if flip else whole)
     # On channels-last uint8, torch has a SIMD kernel that is several times as fast as Pillow's.
     resized = resize(torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2), size, flip)
     return np.ascontiguousarray(resized.numpy())

@@ -76,3 +76,10 @@ def test_a_cut_out_and_a_drawing_in_the_alpha_band_lie_on_white():
     assert np.array_equal(pixels, np.where(inside[..., None], colours, 255))
     pixels = decode(saved(np.dstack([0 * colours, 100 * inside]).astype(np.uint8)), 32)
     assert np.array_equal(pixels[..., 0], 255 - 100 * inside)
+
+
+@pytest.mark.parametrize("shape", [(384, 254), (50, 70)])
+def test_a_whole_image_has_exactly_the_pixels_of_pillow(shape):
+    pixels = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+    expected = Image.fromarray(pixels).resize((224, 224), Image.Resampling.BILINEAR)
+    np.testing.assert_array_equal(decode(saved(pixels), 224), expected)
