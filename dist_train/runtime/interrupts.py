@@ -8,10 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from sharding import retries
-from sharding.errors import BUG, BUGS, FAULT, Fault, reported
+from sharding.errors import BUG, BUGS, FAULT, reported
 from sharding.signals import SIGNALS
-
-__all__ = ["FAULT", "Fault", "Stopped", "exit_statuses", "on_signal", "stop_now"]
 
 
 class Stopped(SystemExit):

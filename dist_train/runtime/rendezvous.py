@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from dist_train.runtime import hardware, host
 from dist_train.runtime.heartbeat import Heartbeat
-from dist_train.runtime.interrupts import Fault
 from dist_train.runtime.world import World
+from sharding.errors import Fault
 
 START_TIMEOUT = timedelta(minutes=5)
 """The least time that ranks get to start."""

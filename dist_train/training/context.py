@@ -13,12 +13,12 @@ from dist_train.config.schema import PER_HOST, Config
 from dist_train.models import factory, pooling
 from dist_train.runs.folder import Run
 from dist_train.runtime import agreement
-from dist_train.runtime.interrupts import Fault, on_signal, stop_now
+from dist_train.runtime.interrupts import on_signal, stop_now
 from dist_train.runtime.loading import make_loader
 from dist_train.runtime.rendezvous import join
 from dist_train.runtime.world import World
 from sharding.dataset import Dataset
-from sharding.errors import UserError
+from sharding.errors import Fault, UserError
 from sharding.order import Order, window_for
 from sharding.stream import Loader
 

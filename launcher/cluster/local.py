@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from dist_train.runtime.host import LOOPBACK, RENDEZVOUS
-from dist_train.runtime.interrupts import FAULT, on_signal
+from dist_train.runtime.interrupts import on_signal
 from launcher.cluster import children
-from sharding.errors import BUG, MISTAKE
+from sharding.errors import BUG, FAULT, MISTAKE
 
 GRACE_SECONDS = 30
 """How long the other ranks get to end by themselves after one has failed."""

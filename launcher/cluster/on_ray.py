@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from dist_train.runtime import host, ray_runtime
-from dist_train.runtime.interrupts import FAULT, Stopped, on_signal
+from dist_train.runtime.interrupts import Stopped, on_signal
 from launcher.cluster import children, local
 from launcher.cluster.plan import Plan
-from sharding.errors import BUG, MISTAKE
+from sharding.errors import BUG, FAULT, MISTAKE
 from sharding.machine import CORES
 
 SILENCE_SECONDS = 120

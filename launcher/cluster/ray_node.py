@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from dist_train.runtime import host, ray_runtime
-from dist_train.runtime.interrupts import Fault, on_signal
+from dist_train.runtime.interrupts import on_signal
 from launcher.cluster import binding
-from sharding.errors import UserError
+from sharding.errors import Fault, UserError
 from sharding.machine import cores
 
 

@@ -15,11 +15,11 @@ import typer
 from dist_train.config.parsing import parse
 from dist_train.config.schema import Config
 from dist_train.runtime import host, ray_runtime
-from dist_train.runtime.interrupts import Fault, Stopped, exit_statuses, on_signal, stop_now
+from dist_train.runtime.interrupts import Stopped, exit_statuses, on_signal, stop_now
 from launcher.cluster import binding, children, ray_node
 from launcher.cluster.slurm import WARNING_SECONDS
 from sharding.atomic import atomic
-from sharding.errors import BUG, MISTAKE, UserError
+from sharding.errors import BUG, MISTAKE, Fault, UserError
 from sharding.machine import cache_root, cores
 from sharding.signals import SIGNALS
 

@@ -54,10 +54,9 @@ def guess(counts: Tensor, totals: Tensor, t: Tensor) -> Anchor:
     prevalence, found = share.sigmoid(), (positives + 0.5) / images
     crowding = (prevalence - positives / images).sum() / MOST_LABELS
     refuted = _above(prevalence / _most_if_at_random(counts) / MOST_SELECTIVE)
-    doubted = _above(crowding).maximum(_above(2 * refuted.mean()))
-    usual = (found * (LEAST_LABELS * _above(crowding) / found.sum()).clamp(min=1 / USUAL_SHARE)).clamp(
-        max=0.5
-    )
+    crowded = _above(crowding)
+    doubted = crowded.maximum(_above(2 * refuted.mean()))
+    usual = (found * (LEAST_LABELS * crowded / found.sum()).clamp(min=1 / USUAL_SHARE)).clamp(max=0.5)
     refuted = refuted.maximum(doubted * _above(upper.sigmoid() / usual * LEAST_SHARE))
     # Where a class is rare, the slope of its log odds is about the mean score of its positives.
     rare_slope = (counts[..., 0] @ t + slope) / (counts[..., 0].sum(1) + 1)

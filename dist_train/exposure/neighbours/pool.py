@@ -18,9 +18,8 @@ from dist_train.config.schema import ExposureConfig
 from dist_train.exposure.embeddings import Embeddings
 from dist_train.exposure.neighbours.index import IndexSlice, Neighbours, merge
 from dist_train.runtime import hardware, ray_runtime
-from dist_train.runtime.interrupts import Fault
 from dist_train.runtime.world import World
-from sharding.errors import UserError
+from sharding.errors import Fault, UserError
 from sharding.machine import cores
 from sharding.order import split_range
 

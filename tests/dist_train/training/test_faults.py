@@ -17,8 +17,7 @@ from dist_train.exposure import store
 from dist_train.runs import checkpoints
 from dist_train.runtime import heartbeat
 from dist_train.runtime.host import RENDEZVOUS
-from dist_train.runtime.interrupts import FAULT
-from sharding.errors import MISTAKE
+from sharding.errors import FAULT, MISTAKE
 from tests.support.forked import PATIENCE, Ranks, gone, steps_logged, until
 from tests.support.hosts import enter_network
 from tests.support.plants import (

@@ -12,11 +12,11 @@ from sklearn.metrics import average_precision_score
 from dist_train import losses
 from dist_train.config import defaults
 from dist_train.config.parsing import parse
-from dist_train.runtime.interrupts import Fault, Stopped
+from dist_train.runtime.interrupts import Stopped
 from dist_train.training import jobs
 from dist_train.training.engines import ddp
 from sharding.dataset import Dataset
-from sharding.errors import UserError
+from sharding.errors import Fault, UserError
 from sharding.images import decode
 from sharding.importers.csv import shard_csv
 from sharding.masks import mask
