@@ -56,7 +56,7 @@ def patiently(action: Callable[[], T], what: str, known: bool = True) -> T:
             status, headers = reply_of(error)
             # The library's own words may hold a signed URL.
             reason = f"HTTP {status}" if status else _reason(error)
-        patient = (known or status or _is_restart()) and not HURRY.is_set()
+        patient = (known or status or is_restart()) and not HURRY.is_set()
         left = deadline - time.monotonic()
         if left <= 0 or attempts >= len(WAITS) or (attempts >= BRIEF and not patient):
             raise Fault(f"cannot {what}: {reason}. Check the storage and its address, and run again.")
@@ -121,7 +121,7 @@ def _asked_wait(headers: Mapping[str, str]) -> float:
     return float(spent[1]) if spent else 0
 
 
-def _is_restart() -> bool:
+def is_restart() -> bool:
     """Whether a launcher has started this job before, in which case its addresses were right."""
     return any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("TORCHELASTIC", "SLURM"))
 

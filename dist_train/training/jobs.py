@@ -1,7 +1,6 @@
 """The jobs that every rank runs: `train`, and `index`, which fills its caches ahead of time."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -36,7 +35,7 @@ from dist_train.training.initialisation import (
 from dist_train.training.loop import Loop, micro_batches
 from dist_train.training.metrics_log import MetricsLog
 from dist_train.training.validation import Validation
-from sharding import locks
+from sharding import locks, retries
 from sharding.dataset import Dataset
 from sharding.errors import UserError
 from sharding.order import Order
@@ -44,7 +43,6 @@ from sharding.stream import Loader
 
 log = logging.getLogger(__name__)
 HELD_OUT = "held-out.json"
-RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 
 def index(config: Config) -> None:
@@ -261,7 +259,7 @@ def _claim(job: JobContext) -> Iterator[Run]:
     run = Run(folder) if world.size == 1 else Run(world.run_on_main(lambda: Run(folder).folder.absolute()))
 
     def claim() -> None:
-        if any(os.environ.get(count, "0") != "0" for count in RESTART_COUNTS) and run.description.exists():
+        if retries.is_restart() and run.description.exists():
             # The main rank of the attempt before may be cut off, and hold the lock until it learns that.
             seconds = job.config.engine.timeout_seconds + 2 * heartbeat.GRACE_SECONDS
             with suppress(Timeout), locks.held(run.folder / LOCK, timeout=seconds):
