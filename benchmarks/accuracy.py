@@ -27,6 +27,7 @@ from benchmarks.probe import probe
 from dist_train import load_run
 from dist_train.config.parsing import configure
 from dist_train.exposure.stage import ExposureStage, open_stage
+from dist_train.runtime import hardware
 from dist_train.runtime.loading import rank_batches
 from dist_train.runtime.stopwatch import Stopwatch
 from dist_train.runtime.world import World
@@ -75,7 +76,7 @@ class Benchmark:
         train, val, full = map(
             Dataset.open, map(self.labels, (case.labels, f"{source}-val", f"{source}-full"))
         )
-        world = World()
+        world = World(hardware.choose_device(config.engine.device))
         resolved, judged = resolve(config, len(train)), accuracy_labels.JUDGED.get(case.labels)
         columns = [at for at, entry in enumerate(val.classes) if not judged or entry.id in judged]
         if case.model in PEERS:

@@ -10,7 +10,7 @@ MODELS = {
     "distilled": SMALL,
     "resnet": SMALL | {"exposure.backbone": RESNET},
     "resnet50": dict.fromkeys(["model.name", "exposure.backbone"], "resnet50.a1_in1k"),
-    "probe": SMALL | {"exposure.backbone": RESNET},
+    "probe": SMALL | {"exposure.backbone": RESNET, "engine.device": "cpu"},
 }
 """Settings. A `probe` is a linear classifier on the backbone's embeddings. The other models are `peers`."""
 MASKS = [f"coco-{name}" for name in ("paper10", "paper50", "class20", "single", "verified", "none", "full")]

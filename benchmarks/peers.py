@@ -67,7 +67,7 @@ def timm_multi_label(train, val):
     steps = epochs * -(-len(targets) // batch_size)
     schedule = CosineLRScheduler(optimiser, steps, warmup_t=steps // 10, t_in_epochs=False)
     precision = hardware.choose_precision(stock.DEVICE)
-    with torch.autocast(stock.DEVICE.type, precision, precision != torch.float32, cache_enabled=False):
+    with torch.autocast(stock.DEVICE.type, precision, precision.itemsize == 2, cache_enabled=False):
         batches = (
             batch
             for _ in range(epochs)

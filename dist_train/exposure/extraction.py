@@ -40,7 +40,7 @@ Outputs = Callable[[Network, Tensor], dict[str, Tensor]]
 def embed(dataset: Dataset, config: Config, world: World) -> Path:
     """The cache folder of the backbone's embeddings of `dataset`, computing those that are missing."""
     exposure, data, root = config.exposure, config.data, cache_root(config.exposure.cache_dir)
-    precision = world.run_on_main(lambda: hardware.choose_precision(world.device))
+    precision = world.run_on_main(lambda: hardware.choose_precision(world.device, config.engine.precision))
     size, weights = exposure.image_size, weights_file(exposure.weights)
     backbone = world.main_first(
         lambda: factory.create(exposure.backbone, 0, size, precision, pretrained=True, weights=weights)
@@ -109,7 +109,7 @@ def _inputs(dataset: Dataset, network: Network, weights: Mapping[str, Tensor], s
         "weights": digest.hexdigest(),
         "image_size": size,
         "decoding": vars(dataset.decoding),
-        "precision": str(network.precision),
+        "precision": str(network.inference_precision),
     }
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from dist_train.models import int8
 from dist_train.models.network import Network
 
 
@@ -13,6 +14,8 @@ def for_inference(network: Network) -> Network:
     """The copy of a model that embedding, validation, `evaluate`, `predict` and `suggest` all run."""
     network = copy.deepcopy(network).eval().requires_grad_(False)
     fold_frozen(network)
+    if network.inference_precision == torch.int8:
+        int8.quantise(network.body)
     # Autocast would convert these weights again for every batch. The classifier computes in float32.
     heads = {layer for head in network.heads() for layer in head.modules()}
     for layer in network.body.modules():

@@ -7,7 +7,7 @@ import torch
 from timm.models import group_parameters
 from torch import nn
 
-from dist_train.models import pooling
+from dist_train.models import int8, pooling
 from dist_train.runtime import hardware
 
 AFTER_TRUNK = ("attn_pool.", "fc_norm.", "head.")
@@ -25,7 +25,9 @@ class Network(nn.Module):
     def __init__(self, body: Any, precision: torch.dtype) -> None:
         super().__init__()
         self.body = body.to(memory_format=torch.channels_last)
-        self.precision = precision
+        self.precision = precision if precision.is_floating_point else torch.float32
+        self.inference_precision = precision if int8.suits(body) else self.precision
+        """Of the copy that `for_inference` makes."""
         self.frozen: list[nn.Module] = []
         mean, std = (torch.tensor(body.pretrained_cfg[key]).view(1, -1, 1, 1) for key in ("mean", "std"))
         self.register_buffer("scale", 1 / (255 * std), persistent=False)

@@ -59,16 +59,28 @@ def _check_kernels(gpu: int) -> None:
 
 
 def choose_precision(device: torch.device, wanted: str = "auto") -> torch.dtype:
-    """`auto` takes bfloat16 only where it is native, since emulating it is slower than float32."""
+    """`auto` takes bfloat16 only where it is native, since emulating it is slower than float32.
+
+    int8 stands for float32 in all but a frozen ViT's matrix products.
+    """
+    if wanted == "int8" and (device.type != "cpu" or not _instructions().startswith("AVX")):
+        raise UserError("engine.precision=int8 is for x86 CPUs with AVX2. Leave it out here.")
     if wanted != "auto":
         return getattr(torch, wanted)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16", False) else torch.float32
+    if _instructions() == "AVX512" and torch.cpu.get_capabilities().get("avx512_bf16", False):
+        return torch.bfloat16
+    return torch.int8 if _instructions().startswith("AVX") else torch.float32
+
+
+def _instructions() -> str:
+    """The best that torch may use, which ATEN_CPU_CAPABILITY can lower."""
+    return torch.backends.cpu.get_cpu_capability()
 
 
 def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
-    if precision == torch.float32:
+    if precision.itemsize != 2:
         return torch.autocast(device.type, enabled=False)
     return torch.autocast(device.type, precision)
 

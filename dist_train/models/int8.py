@@ -1,0 +1,69 @@
+"""A frozen ViT's matrix products in 8-bit integers, through oneDNN, for CPUs without bfloat16.
+
+Weights have a scale for each output and inputs one for each token, so nothing is calibrated on data, and an
+image's result does not depend on the others in its batch.
+"""
+
+from typing import Any
+
+import torch
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+
+from dist_train.models import pooling
+
+MOST_WEIGHT = 63
+"""AVX2 adds two products in 16 bits, which larger weights would overflow."""
+ZERO, ZERO_AFTER_GELU = 128, 24
+"""The byte that stands for 0. GELU's outputs are never far below it."""
+
+
+def suits(body: Any) -> bool:
+    """Whether `body` is a ViT like SigLIP's, whose blocks are the plain ones that `quantise` knows."""
+    return pooling.has_attention_pool(body) and all(
+        type(block) is Block
+        and isinstance(block.norm1, nn.LayerNorm)
+        and "GELU" in type(block.mlp.act).__name__
+        and sum(isinstance(layer, nn.Linear) for layer in block.modules()) == 4
+        for block in body.blocks
+    )
+
+
+@torch.no_grad()
+def quantise(body: Any) -> None:
+    """Replace the linear layers in the blocks of a timm ViT. It can then only run without gradients."""
+    for block in body.blocks:
+        attention, mlp = block.attn, block.mlp
+        _smooth(block.norm1, attention.qkv)
+        _smooth(block.norm2, mlp.fc1)
+        attention.qkv, attention.proj = _Linear(attention.qkv, ZERO), _Linear(attention.proj, ZERO)
+        mlp.fc1, mlp.fc2 = _Linear(mlp.fc1, ZERO), _Linear(mlp.fc2, ZERO_AFTER_GELU)
+
+
+def _smooth(norm: nn.LayerNorm, layer: nn.Linear) -> None:
+    """SmoothQuant (Xiao et al., 2023): move half of each channel's size from the input to the weights."""
+    inputs, weights = norm.weight.hypot(norm.bias), layer.weight.square().mean(0).sqrt()
+    factors = ((inputs + 1e-6) / (weights + 1e-6)).sqrt()
+    norm.weight /= factors
+    norm.bias /= factors
+    layer.weight *= factors
+
+
+class _Linear(nn.Module):
+    def __init__(self, layer: nn.Linear, zero: int) -> None:
+        super().__init__()
+        self.zero, self.offset = zero, torch.tensor(zero + 0.5)
+        self.bias = torch.zeros(layer.out_features) if layer.bias is None else layer.bias.data
+        self.steps = layer.weight.abs().amax(1) / MOST_WEIGHT + 1e-12
+        self.zeros = torch.zeros(layer.out_features, dtype=torch.long)
+        levels = (layer.weight / self.steps[:, None]).round_().to(torch.int8)
+        self.packed = torch.ops.onednn.qlinear_prepack(levels, None)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """It overwrites `input`, which a block never reads again."""
+        step = torch.maximum(input.amax(-1, True) / (255 - self.zero), input.amin(-1, True) / -self.zero)
+        levels = torch.addcmul(self.offset, input, 1 / step.clamp_(min=1e-12), out=input).byte()
+        sums = torch.ops.onednn.qlinear_pointwise(
+            levels, 1.0, self.zero, self.packed, self.steps, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        )  # fmt: skip
+        return torch.addcmul(self.bias, sums, step, out=sums)
