@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from filelock import FileLock
-from sklearn.metrics import average_precision_score, f1_score
+from sklearn.metrics import average_precision_score, f1_score, precision_recall_curve
 
 from benchmarks import accuracy_labels
 from benchmarks.accuracy_cases import MODELS, Case, cases
@@ -46,7 +46,7 @@ class Benchmark:
         with FileLock(self.work / f"{name}.lock"):
             if not (self.work / name / "manifest.json").exists():
                 accuracy_labels.make(
-                    name, self.data, self.work, lambda other: self.run(Case("default", other))
+                    name, self.data, self.work, self.labels, lambda other: self.run(Case("default", other))
                 )
         return self.work / name
 
@@ -61,7 +61,8 @@ class Benchmark:
             "data.val": val,
             "train.validate_every_epochs": 0,
         }
-        return configure(MODELS.get(case.model, {}) | settings)
+        model, *words = case.model.split()
+        return configure(MODELS.get(model, {}) | settings | dict(word.split("=") for word in words))
 
     def run(self, case):
         folder, config = self.place("runs", case), self.config(case)
@@ -82,7 +83,7 @@ class Benchmark:
         if case.model in PEERS:
             stages = (ExposureStage(one, resolved, world, Stopwatch(""), ExitStack()) for one in (train, val))
             candidates = PEERS[case.model](*stages)
-        elif case.model == "probe":
+        elif case.model.startswith("probe"):
             candidates = [probe(config)]
         else:
             trained = load_run(self.run(case))
@@ -108,9 +109,13 @@ class Benchmark:
 
 
 def _score(logits, present):
-    said = (logits > 0).ravel()
     mean_ap = np.mean([average_precision_score(*pair) for pair in zip(present.T, logits.T, strict=True)])
-    return {"map": 100 * mean_ap, "f1": 100 * f1_score(present.ravel(), said)}
+    precision, recall, _ = precision_recall_curve(present.ravel(), logits.ravel())
+    return {
+        "map": 100 * mean_ap,
+        "f1": 100 * f1_score(present.ravel(), logits.ravel() > 0),
+        "best_f1": 100 * (2 * precision * recall / (precision + recall + 1e-12)).max(),
+    }
 
 
 def main() -> None:

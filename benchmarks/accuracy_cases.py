@@ -45,10 +45,14 @@ RENAMED = ["coco-paper10", "fashion-positives20"]
 PEER_LOSSES = ["ne", "fe", "pasl", "llr"]
 SHARES = [10, 30, 50, 70, 90]
 PLOTS = [["ne", "wne", "fe", "se", "cse"], ["ls", "se-l", "se-i", "se", "cse"]]
+INNER = ".inner"
+"""After a source's name: four fifths of its training images, scored on the other fifth."""
+TUNED_ON = [f"coco{INNER}-paper10", f"fashion{INNER}-positives20", f"cifar{INNER}-keep10"]
 
 
 class Case(NamedTuple):
     model: str
+    """A key of `MODELS` or a peer, and then any key=value words."""
     labels: str
     loss: str = "cse"
     seed: int = 0

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from benchmarks.accuracy_cases import RANDOM, ROUNDS, rounds
+from benchmarks.accuracy_cases import INNER, RANDOM, ROUNDS, rounds
 from benchmarks.samples import prepare
 from dist_train import load_run
 from dist_train.inference import tables
@@ -17,7 +17,8 @@ from dist_train.labelling.suggest import Budget, suggest
 from sharding.dataset import Dataset
 from sharding.labels import LabelTable, Rows
 from sharding.masks import mask
-from sharding.output import claim, publish_derived
+from sharding.merge import shared_index
+from sharding.output import claim, publish, publish_derived
 from sharding.relabel import relabel
 from sharding.summary import Summary
 
@@ -27,19 +28,20 @@ JUDGED = {"coco-late": LATE, "coco-person": ["person"]}
 """The classes that a label set is about, where those are not all."""
 
 
-def make(name, data, work, run_on):
-    """Write the data set `name`. `run_on(labels)` gives the folder of a default run on another."""
+def make(name, data, work, other, run_on):
+    """Write the data set `name`. `other(labels)` gives another's folder, and `run_on` a default run's."""
     out, (source, _, kind) = work / name, name.partition("-")
-
-    def other(labels):
-        return work / labels if (work / labels / "manifest.json").exists() else prepare(labels, data, work)
+    if kind == "full" and not source.endswith(INNER):
+        return prepare(name, data, work)
 
     def scores(labels):
         predict(load_run(run_on(labels)), [str(full)], file := work / f"{name}.parquet", top_k=0)
         return file
 
-    full = other(f"{source}-full")
-    if "+" in kind:
+    full = other(f"{source.removesuffix(INNER)}-full")
+    if source.endswith(INNER):
+        _hold_out(Dataset.open(full if kind == "val" else other(name.replace(INNER, ""))), kind == "val", out)
+    elif "+" in kind:
         _rename(Dataset.open(other(name.partition("+")[0])), kind.partition("+")[2], out)
     elif kind == "none":
         dataset = Dataset.open(full)
@@ -69,6 +71,14 @@ def make(name, data, work, run_on):
         mask(full, out, "spot-check", per_class=checks // len(Dataset.open(full).classes), onto=other(base))
     else:
         prepare(name, data, work)
+
+
+def _hold_out(dataset, held, out):
+    """Every fifth image, or the rest."""
+    ids = np.flatnonzero((np.arange(len(dataset)) % 5 == 0) == held)
+    with claim(out) as folder:
+        index = shared_index(folder, [dataset], [ids], dataset.names(ids), Summary())
+        publish(folder, index, dataset.labels.take(ids), dataset.classes, Summary())
 
 
 def _answer_suggestions(trained, labels, full, budget, out):

@@ -30,9 +30,7 @@ def zero_shot(train, val):
 
 @functools.cache
 def _prompts(backbone, names):
-    encode = vision_language.find(backbone).text_encoder(
-        stock.DEVICE, hardware.choose_precision(stock.DEVICE)
-    )
+    encode = vision_language.find(backbone).text_encoder(stock.DEVICE, hardware.fastest_float(stock.DEVICE))
     templates = (*TEMPLATES, "this is a photo of {}.", "there is a {} in the scene.")
     return [encode([template.format(name) for name in names]).cpu() for template in templates]
 
@@ -66,7 +64,7 @@ def timm_multi_label(train, val):
     optimiser = create_optimizer_v2(model, "adamw", lr=1e-3, weight_decay=0.01)
     steps = epochs * -(-len(targets) // batch_size)
     schedule = CosineLRScheduler(optimiser, steps, warmup_t=steps // 10, t_in_epochs=False)
-    precision = hardware.choose_precision(stock.DEVICE)
+    precision = hardware.fastest_float(stock.DEVICE)
     with torch.autocast(stock.DEVICE.type, precision, precision.itemsize == 2, cache_enabled=False):
         batches = (
             batch

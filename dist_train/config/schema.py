@@ -120,7 +120,7 @@ class EngineConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to compute."""
     precision: Literal["auto", "bfloat16", "float16", "float32", "int8"] = "auto"
-    """`auto`: bfloat16 if native, else float16 on a GPU, and on an x86 CPU int8 for a frozen ViT."""
+    """`auto`: bfloat16 if native, else float16 on a GPU. On an x86 CPU without AMX, int8 for a frozen ViT."""
     compile: bool | None = None
     """Run the model through torch.compile. Default: on a GPU under DDP, from a million images a rank."""
     timeout_seconds: Annotated[float, Field(ge=2, le=86_400)] = 1200.0

@@ -109,7 +109,7 @@ def _inputs(dataset: Dataset, network: Network, weights: Mapping[str, Tensor], s
         "weights": digest.hexdigest(),
         "image_size": size,
         "decoding": vars(dataset.decoding),
-        "precision": str(network.inference_precision),
+        "precision": network.describe_precision(),
     }
 
 

@@ -33,7 +33,7 @@ def prompts(entry: Class) -> list[str]:
 def embed_names(model: VisionLanguageModel, classes: Sequence[Class], world: World) -> Tensor:
     """[C, D] the mean embedding of each class's prompts. All ranks share the work."""
     log.info(f"Embedding {len(classes):,} class names")
-    precision = hardware.choose_precision(world.device)
+    precision = hardware.fastest_float(world.device)
     encode = world.main_first(lambda: model.text_encoder(world.device, precision))
     starts = range(0, len(classes), CLASSES_A_BATCH)
 

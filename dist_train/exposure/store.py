@@ -6,6 +6,7 @@ once its marker exists, which is written after its rows are on disk.
 
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -78,8 +79,9 @@ def _fill_parts(
     sources = [_locate(digests[ids.start : ids.stop], donors) for ids in parts.values()]
     wanted = [np.array(ids)[donor < 0] for ids, (donor, _) in zip(parts.values(), sources, strict=True)]
     computed = compute([ids for ids in wanted if len(ids)])
-    for (marker, ids), (donor, row) in zip(parts.items(), sources, strict=True):
-        fresh = next(computed) if (donor < 0).any() else {}
+
+    def store(marker: Path, donor: np.ndarray, row: np.ndarray, fresh: Rows) -> None:
+        ids = parts[marker]
         for name, file in files.items():
             rows = np.empty((len(ids), *file.shape[1:]), file.dtype)
             for number in np.unique(donor):
@@ -90,6 +92,15 @@ def _fill_parts(
             _write(folder / name, file.offset + ids.start * file.strides[0], rows)  # type: ignore[attr-defined]
         with atomic(marker) as scratch:
             scratch.touch()
+
+    # A part goes to the disk while the next is computed.
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(lambda: None)
+        for marker, (donor, row) in zip(parts, sources, strict=True):
+            fresh = next(computed) if (donor < 0).any() else {}
+            writing.result()
+            writing = thread.submit(store, marker, donor, row, fresh)
+        writing.result()
 
 
 def _write(path: Path, offset: int, rows: np.ndarray) -> None:

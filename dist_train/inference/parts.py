@@ -64,7 +64,7 @@ def write(
             ) from None
         model = [
             trained.run.weights_checksum(),
-            str(trained.network.inference_precision),
+            trained.network.describe_precision(),
             inference_batch(world.device),
         ]
         _discard_unless(folder, json.dumps([model, inputs]))

@@ -32,14 +32,15 @@ class Architecture:
         kept = ("mean", "std", "first_conv", "classifier", "fixed_input_size", "input_size")
         return cls(
             config["architecture"],
-            {key: value for key, value in arguments.items() if key not in ("num_classes", "weight_init")},
+            {key: value for key, value in arguments.items() if key != "num_classes"},
             {key: config[key] for key in kept if key in config},
         )
 
     def build(self, classes: int, precision: torch.dtype) -> Network:
-        """With random weights."""
+        """For weights that are still to be loaded."""
         arguments = self.model_args | {"num_classes": classes, "pretrained_cfg": self.pretrained_cfg}
-        return Network(_build(self.name, **arguments), precision)
+        build = _build_blank if self.name.startswith("vit_") and "siglip" in self.name else _build
+        return Network(build(self.name, **arguments), precision)
 
 
 def create(
@@ -58,9 +59,8 @@ def create(
     paired = vision_language.find(name)
     arguments = _arguments(name, paired, image_size)
     arguments["num_classes"] = classes
-    if paired and (pretrained or weights):
-        arguments["weight_init"] = "skip"  # It takes seconds.
-    body = _build(pretrained=pretrained and not (weights or paired), **arguments)
+    build = _build_blank if paired and (pretrained or weights) else _build
+    body = build(pretrained=pretrained and not (weights or paired), **arguments)
     if weights:
         _load_backbone(body, name, weights, lambda: load_state_dict(str(weights), weights_only=True))
     elif paired and pretrained:
@@ -115,6 +115,15 @@ def _build(model_name: str, **arguments: Any) -> Any:
         if type(error).__module__.startswith(("huggingface_hub", "httpx")):
             remedy = "It needs huggingface.co once. Without a network, give a copy as local-dir:FOLDER."
         raise UserError(f"Cannot build the model {model_name}: {first_words(error)}\n{remedy}") from None
+
+
+def _build_blank(model_name: str, **arguments: Any) -> Any:
+    """A SigLIP tower with weights of 0, since drawing random ones takes seconds. It has no other state."""
+    with torch.device("meta"):
+        body = _build(model_name, **arguments)
+    zeros = {name: torch.zeros(weight.shape) for name, weight in body.state_dict().items()}
+    body.load_state_dict(zeros, assign=True)
+    return body
 
 
 def _load_backbone(body: Any, name: str, file: Path, read: Callable[[], dict[str, Tensor]]) -> None:

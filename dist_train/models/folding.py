@@ -8,6 +8,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from dist_train.models import int8
 from dist_train.models.network import Network
+from dist_train.runtime import hardware
 
 
 def for_inference(network: Network) -> Network:
@@ -15,12 +16,14 @@ def for_inference(network: Network) -> Network:
     network = copy.deepcopy(network).eval().requires_grad_(False)
     fold_frozen(network)
     if network.inference_precision == torch.int8:
-        int8.quantise(network.body)
+        int8.quantise(network.body, network.precision)
     # Autocast would convert these weights again for every batch. The classifier computes in float32.
     heads = {layer for head in network.heads() for layer in head.modules()}
     for layer in network.body.modules():
         if type(layer) in (nn.Conv2d, nn.Linear) and layer not in heads:
             layer.to(network.precision)
+            if type(layer) is nn.Linear and network.precision == torch.float32:
+                layer.__class__ = _FrozenLinear
     return network
 
 
@@ -43,6 +46,11 @@ def fold_frozen(network: Network) -> None:
         for name, tensor in (("folded_weight", weight), ("folded_bias", bias)):
             convolution.register_buffer(name, tensor.data.to(network.precision), persistent=False)
         convolution.__class__, norm.__class__ = _FoldedConvolution, _FoldedNorm
+
+
+class _FrozenLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return hardware.linear(input, self.weight, self.bias)
 
 
 class _FoldedConvolution(nn.Conv2d):

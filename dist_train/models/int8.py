@@ -1,4 +1,4 @@
-"""A frozen ViT's matrix products in 8-bit integers, through oneDNN, for CPUs without bfloat16.
+"""A frozen ViT's matrix products in 8-bit integers, through oneDNN, on x86 CPUs.
 
 Weights have a scale for each output and inputs one for each token, so nothing is calibrated on data, and an
 image's result does not depend on the others in its batch.
@@ -16,6 +16,8 @@ MOST_WEIGHT = 63
 """AVX2 adds two products in 16 bits, which larger weights would overflow."""
 ZERO, ZERO_AFTER_GELU = 128, 24
 """The byte that stands for 0. GELU's outputs are never far below it."""
+PLAIN_OUTPUT = None, 1.0, 0, torch.float32, "none", (), ""
+"""For oneDNN: no bias, no scale or zero, float32 and no activation."""
 
 
 def suits(body: Any) -> bool:
@@ -30,10 +32,11 @@ def suits(body: Any) -> bool:
 
 
 @torch.no_grad()
-def quantise(body: Any) -> None:
+def quantise(body: Any, rest: torch.dtype) -> None:
     """Replace the linear layers in the blocks of a timm ViT. It can then only run without gradients."""
     for block in body.blocks:
         attention, mlp = block.attn, block.mlp
+        attention.fused_attn = rest == torch.float32  # In bfloat16, oneDNN's plain products are faster.
         _smooth(block.norm1, attention.qkv)
         _smooth(block.norm2, mlp.fc1)
         attention.qkv, attention.proj = _Linear(attention.qkv, ZERO), _Linear(attention.proj, ZERO)
@@ -54,16 +57,15 @@ class _Linear(nn.Module):
         super().__init__()
         self.zero, self.offset = zero, torch.tensor(zero + 0.5)
         self.bias = torch.zeros(layer.out_features) if layer.bias is None else layer.bias.data
-        self.steps = layer.weight.abs().amax(1) / MOST_WEIGHT + 1e-12
-        self.zeros = torch.zeros(layer.out_features, dtype=torch.long)
-        levels = (layer.weight / self.steps[:, None]).round_().to(torch.int8)
-        self.packed = torch.ops.onednn.qlinear_prepack(levels, None)
+        steps = layer.weight.abs().amax(1) / MOST_WEIGHT + 1e-12
+        levels = (layer.weight / steps[:, None]).round_().to(torch.int8)
+        zeros = torch.zeros(layer.out_features, dtype=torch.long)
+        self.weights = torch.ops.onednn.qlinear_prepack(levels, None), steps, zeros
 
     def forward(self, input: Tensor) -> Tensor:
         """It overwrites `input`, which a block never reads again."""
+        input = input.float()
         step = torch.maximum(input.amax(-1, True) / (255 - self.zero), input.amin(-1, True) / -self.zero)
         levels = torch.addcmul(self.offset, input, 1 / step.clamp_(min=1e-12), out=input).byte()
-        sums = torch.ops.onednn.qlinear_pointwise(
-            levels, 1.0, self.zero, self.packed, self.steps, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
-        )  # fmt: skip
+        sums = torch.ops.onednn.qlinear_pointwise(levels, 1.0, self.zero, *self.weights, *PLAIN_OUTPUT)
         return torch.addcmul(self.bias, sums, step, out=sums)

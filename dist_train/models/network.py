@@ -25,7 +25,9 @@ class Network(nn.Module):
     def __init__(self, body: Any, precision: torch.dtype) -> None:
         super().__init__()
         self.body = body.to(memory_format=torch.channels_last)
-        self.precision = precision if precision.is_floating_point else torch.float32
+        self.precision = (
+            precision if precision.is_floating_point else hardware.fastest_float(torch.device("cpu"))
+        )
         self.inference_precision = precision if int8.suits(body) else self.precision
         """Of the copy that `for_inference` makes."""
         self.frozen: list[nn.Module] = []
@@ -48,6 +50,10 @@ class Network(nn.Module):
         with hardware.autocast(images.device, self.precision):
             tokens = self.body.forward_features(normalise(images, self.scale, self.shift))
         return tokens[:, 0 if self.body.pool_include_prefix else self.body.num_prefix_tokens :].half()
+
+    def describe_precision(self) -> str:
+        """For the keys of results that are kept."""
+        return " and ".join(dict.fromkeys(map(str, (self.inference_precision, self.precision))))
 
     def trunk(self) -> dict[str, torch.Tensor]:
         """The weights that `tokens` depend on."""

@@ -59,19 +59,25 @@ def _check_kernels(gpu: int) -> None:
 
 
 def choose_precision(device: torch.device, wanted: str = "auto") -> torch.dtype:
-    """`auto` takes bfloat16 only where it is native, since emulating it is slower than float32.
-
-    int8 stands for float32 in all but a frozen ViT's matrix products.
-    """
-    if wanted == "int8" and (device.type != "cpu" or not _instructions().startswith("AVX")):
+    """int8 is for a frozen ViT's matrix products, and stands for `fastest_float` in all else."""
+    x86 = device.type == "cpu" and _instructions().startswith("AVX")
+    if wanted == "int8" and not x86:
         raise UserError("engine.precision=int8 is for x86 CPUs with AVX2. Leave it out here.")
     if wanted != "auto":
         return getattr(torch, wanted)
+    # With AMX, bfloat16 products take less time than rounding their inputs to int8 would.
+    return torch.int8 if x86 and not _has("amx_bf16") else fastest_float(device)
+
+
+def fastest_float(device: torch.device) -> torch.dtype:
+    """bfloat16 only where it is native, since emulating it is slower than float32."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    if _instructions() == "AVX512" and torch.cpu.get_capabilities().get("avx512_bf16", False):
-        return torch.bfloat16
-    return torch.int8 if _instructions().startswith("AVX") else torch.float32
+    return torch.bfloat16 if _has("avx512_bf16") else torch.float32
+
+
+def _has(extension: str) -> bool:
+    return _instructions() == "AVX512" and torch.cpu.get_capabilities().get(extension, False)
 
 
 def _instructions() -> str:
@@ -105,3 +111,10 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Copy from pinned memory, so that the host need not wait for the work queued on a GPU."""
     tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`input @ weight.T + bias`, without gradients. torch would take MKL, which shuns AVX-512 on AMD."""
+    if input.is_cpu and input.dtype == torch.float32 and _instructions() == "AVX512" and input.numel():
+        return torch.ops.mkldnn._linear_pointwise(input, weight.contiguous(), bias, "none", [], "")
+    return torch.nn.functional.linear(input, weight, bias)

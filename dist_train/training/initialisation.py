@@ -24,7 +24,7 @@ NAMED = 5
 
 
 def stored_network(run: Run, config: Config, classes: int, precision: torch.dtype) -> Network:
-    """The run's model with random weights, built without its source where the run describes it."""
+    """The run's model without its weights. Where the run describes it, its source is not needed."""
     if described := read_json(run.folder / ARCHITECTURE):
         return factory.Architecture(**described).build(classes, precision)
     return factory.create(config.model.name, classes, config.data.image_size, precision, pretrained=False)

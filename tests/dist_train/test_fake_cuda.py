@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from dist_train import losses
 from dist_train.config.schema import LossConfig
 from dist_train.exposure import regions, soft_targets
+from dist_train.exposure.calibration.anchor import guess
 from dist_train.exposure.calibration.estimate import Calibration
 from dist_train.exposure.calibration.likelihood import Likelihood
 from dist_train.exposure.calibration.mixed_model import fit
@@ -77,7 +78,8 @@ def test_the_soft_targets(tmp_path):
 def test_the_calibrations_fit(monkeypatch):
     monkeypatch.setattr("dist_train.exposure.calibration.mixed_model.STEPS", 6)
     counts = on_gpu(C, 40, 3, dtype=torch.float64)
-    assert fit(Likelihood(counts, counts.sum(1), at_random=False)).loadings.device == CUDA
+    model = Likelihood(counts, counts.sum(1), guess(counts, counts.sum(1)), at_random=False)
+    assert fit(model).loadings.device == CUDA
 
 
 def test_the_temperatures():

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dist_train.exposure.calibration.histogram import bin_centres
 from dist_train.exposure.calibration.mixture import fit_mixture
 
 MOST_SELECTIVE = 8.0
@@ -40,8 +41,9 @@ class Anchor(NamedTuple):
     """The prevalence if every mixture is right after all."""
 
 
-def guess(counts: Tensor, totals: Tensor, t: Tensor) -> Anchor:
-    """From the [C, BINS, 3] histogram of a sample, the [C, 3] totals of all images and the bins' centres."""
+def guess(counts: Tensor, totals: Tensor) -> Anchor:
+    """From the [C, BINS, 3] histogram of a sample and the [C, 3] totals of all images."""
+    t = bin_centres().to(counts)
     upper, slope, variance = fit_mixture(counts, t)
     positives, images = totals[:, 0], totals.sum(1)
     # A class with few positives in the sample shows no second mode, and takes the others' known share.
@@ -53,11 +55,11 @@ def guess(counts: Tensor, totals: Tensor, t: Tensor) -> Anchor:
 
     prevalence, found = share.sigmoid(), (positives + 0.5) / images
     crowding = (prevalence - positives / images).sum() / MOST_LABELS
-    refuted = _above(prevalence / _most_if_at_random(counts) / MOST_SELECTIVE)
-    crowded = _above(crowding)
-    doubted = crowded.maximum(_above(2 * refuted.mean()))
+    refuted = above(prevalence / _most_if_at_random(counts) / MOST_SELECTIVE)
+    crowded = above(crowding)
+    doubted = crowded.maximum(above(2 * refuted.mean()))
     usual = (found * (LEAST_LABELS * crowded / found.sum()).clamp(min=1 / USUAL_SHARE)).clamp(max=0.5)
-    refuted = refuted.maximum(doubted * _above(upper.sigmoid() / usual * LEAST_SHARE))
+    refuted = refuted.maximum(doubted * above(upper.sigmoid() / usual * LEAST_SHARE))
     # Where a class is rare, the slope of its log odds is about the mean score of its positives.
     rare_slope = (counts[..., 0] @ t + slope) / (counts[..., 0].sum(1) + 1)
     return Anchor(
@@ -78,6 +80,6 @@ def _most_if_at_random(counts: Tensor) -> Tensor:
     return (2 * (inside * counts.sum(2)).sum(1) / counts.sum((1, 2))).clamp(max=1)
 
 
-def _above(ratio: Tensor) -> Tensor:
+def above(ratio: Tensor) -> Tensor:
     """Rises from 0 to 1 over one doubling, centred on a ratio of 1."""
     return (ratio.clamp(min=1e-30).log2() + 0.5).clamp(0, 1)

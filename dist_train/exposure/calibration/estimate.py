@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dist_train.exposure.calibration.anchor import above, guess
 from dist_train.exposure.calibration.likelihood import INTERCEPT, SLOPES, TAGGING, Likelihood
 from dist_train.exposure.calibration.mixed_model import fit
 
@@ -18,6 +19,12 @@ TOLERANCE = 1.5
 """The labels cannot tell if no number is within this factor of the whole range."""
 REFUTED = 0.1
 """The rival that positives go missing at random is dropped if it fits worse by so many nats a known label."""
+AS_GOOD = 0.012
+"""Up to so many, it fits as well as the model."""
+FEW_MISSING = 0.35
+"""Labels are nearly complete if the rival misses less than this share of the positives."""
+HARD_SHARE = 0.15
+"""Of the known positives. With so many below the mixtures' upper parts, not only obvious ones were tagged."""
 
 
 class Missing(NamedTuple):
@@ -67,38 +74,59 @@ class Calibration:
 def calibrate(counts: Tensor, totals: Tensor) -> Calibration:
     """Fit the `histogram` of a random sample. [C, 3] `totals` count the three states in all images."""
     counts, totals = counts.double(), totals.double()
-    model, rival = Likelihood(counts, totals, at_random=False), Likelihood(counts, totals, at_random=True)
+    anchor = guess(counts, totals)
+    model, rival = (Likelihood(counts, totals, anchor, at_random) for at_random in (False, True))
     (regimes, variances, common), rival_regimes = fit(model), fit(rival).regimes
 
-    def mean(values: Tensor) -> Tensor:
+    def mean(values: Tensor, regimes: Tensor = regimes) -> Tensor:
         """Over the two regimes."""
         return torch.einsum("rc,rc...->c...", regimes, values)
 
     coefficients = mean(model.weights[..., :TAGGING])
-    missing = (model.unknowns * (coefficients @ model.basis[:, :TAGGING].T).sigmoid()).sum(1)
-    present = totals[:, 0] + missing
+    fitted = (model.unknowns * (coefficients @ model.basis[:, :TAGGING].T).sigmoid()).sum(1)
+    at_random = mean(rival.missing, rival_regimes)
+    misfit = (mean(model.fit) - mean(rival.fit, rival_regimes)).sum() / (counts[..., :2].sum() + 1e-9)
+    weight = _nearly_complete(model, at_random, misfit) * (at_random.sum() < fitted.sum())
+    missing = fitted ** (1 - weight) * at_random**weight
+    present, scale = totals[:, 0] + missing, (missing + 1e-30) / (fitted + 1e-30)
+    coefficients = coefficients.lerp(mean(rival.weights[..., :TAGGING], rival_regimes), weight)
     coefficients = _flattened(coefficients, model, missing, present / model.images)
     coefficients[:, 2] -= coefficients[:, 1]
     # Selection on the score is taken as a guide to selection on what the score does not show.
     hidden = missing * (mean(model.selection()) / 2).tanh()
-    least = (rival_regimes * rival.missing).sum(0) * math.exp(-2 * MODEL_ERROR)
     # Labels bound the count from below only where q comes near 1 among the known positives.
-    sure = ((rival_regimes[..., None] * rival.q * counts[..., 0]).sum() + 1) / (counts[..., 0].sum() + 1)
-    least *= (2 * sure).clamp(max=1) ** 2 * (1 - model.refuted.mean())
-    refuted = mean(model.fit).sum() - (rival_regimes * rival.fit).sum() > REFUTED * counts[..., :2].sum()
+    sure = ((mean(rival.q, rival_regimes) * counts[..., 0]).sum() + 1) / (counts[..., 0].sum() + 1)
+    least = (
+        at_random * math.exp(-2 * MODEL_ERROR) * (2 * sure).clamp(max=1) ** 2 * (1 - anchor.refuted.mean())
+    )
     # The shape has no say over the positives that checking at random found.
     found = (counts[..., 0] + 1e-9) / (counts[..., 0] + 1e-9).sum(1, keepdim=True)
     blind = (found * mean((model.curves[2] - model.finding).exp())).sum(1) * (totals[:, 1] > 0)
-    shape = (model.most * model.images - totals[:, 0]).clamp(min=0).lerp(missing, blind)
+    shape = (anchor.most * model.images - totals[:, 0]).clamp(min=0).lerp(missing, blind)
     return Calibration(
         coefficients=coefficients.T.float(),
         prevalences=(present / model.images).float(),
         counts=missing,
         unknowns=totals[:, 2],
-        variances=mean(variances + (model.missing - missing) ** 2),
-        loadings=torch.column_stack([common, hidden, MODEL_ERROR * (missing * present).sqrt()]),
-        rivals=torch.stack([missing if refuted else least, shape]),
+        variances=mean(variances + (model.missing - fitted) ** 2) * scale**2,
+        loadings=torch.column_stack(
+            [common * scale[:, None], hidden, MODEL_ERROR * (missing * present).sqrt()]
+        ),
+        rivals=torch.stack([missing if misfit > REFUTED else least, shape]),
     )
+
+
+def _nearly_complete(model: Likelihood, at_random: Tensor, misfit: Tensor) -> Tensor:
+    """From 0 to 1: how far to take the [C] `at_random` counts of missing positives instead of the model's.
+
+    The mixtures give a prevalence to within some tens of percent, which is useless where most positives are
+    known. Labels also look complete where only obvious positives were tagged, but then none is a hard one.
+    """
+    positives, images = model.counts[..., 0], model.density[..., 0]
+    ranks = 1 - images.cumsum(1) + images / 2
+    hard = (positives * (ranks > model.anchor.share.sigmoid()[:, None])).sum() / (positives.sum() + 1)
+    unknown = at_random.sum() / (at_random.sum() + model.totals[:, 0].sum() + 1e-9)
+    return above(hard / HARD_SHARE) * (1 - above(unknown / FEW_MISSING)) * (1 - above(misfit / AS_GOOD))
 
 
 def _flattened(coefficients: Tensor, model: Likelihood, missing: Tensor, prevalences: Tensor) -> Tensor:

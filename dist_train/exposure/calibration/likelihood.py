@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, one_hot, softplus
 
-from dist_train.exposure.calibration.anchor import guess
+from dist_train.exposure.calibration.anchor import Anchor
 from dist_train.exposure.calibration.histogram import bin_centres
 
 DOUBT = 0.1
@@ -43,8 +43,8 @@ class Likelihood:
     With `at_random` it is the model of Elkan and Noto (2008), in which nothing prefers high scores.
     """
 
-    def __init__(self, counts: Tensor, totals: Tensor, at_random: bool) -> None:
-        self.at_random = at_random
+    def __init__(self, counts: Tensor, totals: Tensor, anchor: Anchor, at_random: bool) -> None:
+        self.anchor, self.at_random = anchor, at_random
         self.counts, self.totals, self.images = counts, totals, totals.sum(1)
         self.doubt = (MOST_DOUBTS / counts[..., 0].sum(1, keepdim=True)).clamp(max=DOUBT).log()
         self.outside = totals - counts.sum(1)  # Labels outside the sample count as one more bin.
@@ -59,9 +59,9 @@ class Likelihood:
         )
         self.curve = torch.tensor([row[0] for row in PRIORS], device=t.device)
         self.design = self.basis[..., None] * one_hot(self.curve, 4)
-        self.share, trust, self.slope, self.seen, self.refuted, self.most = guess(counts, totals, t)
         # Two soft constraints on the logit prevalence: the mixture's share, and its own prior.
-        self.anchors = torch.stack([self.share, 0 * self.share], 1)
+        self.anchors = torch.stack([anchor.share, 0 * anchor.share], 1)
+        trust = anchor.precision
         self.precisions = torch.stack([trust * (not at_random), torch.full_like(trust, 10)], 1)
 
     def __call__(self, theta: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ class Likelihood:
     def start(self, means: Tensor) -> Tensor:
         """Parameters at which the mixtures' prevalences give the labels' counts."""
         theta, (positives, negatives, _) = means.repeat(2, len(self.totals), 1), self.totals.T
-        theta[..., PREVALENCE] = share = self.share - float(self.at_random)
+        theta[..., PREVALENCE] = share = self.anchor.share - float(self.at_random)
         missing = (share.sigmoid() * self.images - positives).maximum(positives / 4 + 0.1)
         wanted = torch.stack(
             [

@@ -28,7 +28,7 @@ def fit(likelihood: Likelihood) -> Posterior:
     each class's two regimes.
     """
     _, means, deviations, guesses = torch.tensor(PRIORS).to(likelihood.counts).T
-    means[SLOPES] = likelihood.slope.median().clamp(0.1, 10).expm1().log()
+    means[SLOPES] = likelihood.anchor.slope.median().clamp(0.1, 10).expm1().log()
     theta = likelihood.start(means)
     centre, spread = theta[0].median(0).values, guesses
     shared = torch.ones_like(theta[:, :1], dtype=torch.bool)
@@ -49,7 +49,7 @@ def fit(likelihood: Likelihood) -> Posterior:
         covariance = torch.cholesky_inverse(root)
         if step >= 5:  # Before that, neither regime is near its mode.
             evidence = value - root.diagonal(0, 2, 3).log().sum(2)
-            evidence[1] += likelihood.seen.log()
+            evidence[1] += likelihood.anchor.seen.log()
             regime = (evidence + (regime.sum(1, keepdim=True) + 1).log()).softmax(0)
         tie = regime[..., None] * pull * shared
         follow = covariance * (pull * shared)[..., None, :]

@@ -11,7 +11,7 @@ from sklearn.metrics import average_precision_score, f1_score
 
 from dist_train.config.schema import LossConfig
 from dist_train.exposure import soft_targets, views
-from dist_train.exposure.calibration import likelihood
+from dist_train.exposure.calibration import anchor, likelihood
 from dist_train.exposure.calibration.histogram import histogram
 from dist_train.exposure.views import Views
 from dist_train.losses import Context, Evidence, entry_losses
@@ -175,7 +175,8 @@ def test_targets_are_probabilities_however_little_is_known(make_embeddings, imag
 def test_the_likelihoods_gradient_is_autograds(at_random):
     scores = torch.tensor((OBVIOUSNESS - OBVIOUSNESS.mean(0)) / OBVIOUSNESS.std(0))
     counts = histogram(scores, torch.from_numpy(MASKS["likeliest"].dense(IDS))).double()
-    model = likelihood.Likelihood(counts, 2 * counts.sum(1), at_random)
+    totals = 2 * counts.sum(1)
+    model = likelihood.Likelihood(counts, totals, anchor.guess(counts, totals), at_random)
     theta = model.start(torch.tensor(likelihood.PRIORS).double()[:, 1]).requires_grad_()
     (expected,) = torch.autograd.grad(model(theta).sum(), theta)
     torch.testing.assert_close(model.derivatives()[0], expected, atol=1e-4, rtol=1e-6)
