@@ -8,6 +8,7 @@ import torch
 
 from dist_train.evaluation import metrics, scorecard
 from dist_train.evaluation.scorecard import Basis, Entries, Scorecard
+from dist_train.exposure.tokens import TokenLoader
 from dist_train.models.folding import for_inference
 from dist_train.models.network import Network
 from dist_train.runtime import hardware
@@ -85,7 +86,7 @@ class Evaluator:
     def collect(self, network: Network, also: Basis | None = None) -> Entries:
         """The logits at the verified labels of its own classes, and `also` those. All ranks call it."""
         classes = self.basis.classes | (also.classes if also else False)
-        parts = self.world.gather(lambda: self._verified(for_inference(network), classes))
+        parts = self.world.gather(lambda: self._verified(network, classes))
         entries = _joined([chunk for chunks in parts for chunk in chunks])
         del parts
         # In the order of one rank, so that sums round alike on any number of them.
@@ -100,8 +101,10 @@ class Evaluator:
         return self.world.run_on_main(lambda: scorecard.score(entries, self.dataset, basis, self.threshold))
 
     @torch.inference_mode()
-    def _verified(self, network: torch.nn.Module, classes: np.ndarray) -> list[Entries]:
+    def _verified(self, network: Network, classes: np.ndarray) -> list[Entries]:
         """This rank's verified entries."""
+        # Tokens never meet the trunk, which takes a second to copy and convert.
+        network = network if isinstance(self.loader, TokenLoader) else for_inference(network)
         chunks: list[Entries] = []
         recent: list[Entries] = []
         for batch in self.loader.scan(rank_batches(len(self.dataset), self.world)):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dist_train.runtime.hardware import linear
 from dist_train.runtime.world import World
 
 
@@ -100,10 +101,10 @@ class Teacher:
 
     def _both(self, centred: Tensor) -> Tensor:
         """[B, C, 2] by name and by prototype. In each view, the names compete through a softmax."""
-        by_label = _blend(centred @ self.prototypes.T)
+        by_label = _blend(linear(centred, self.prototypes))
         if not len(self.names):
             return torch.stack([torch.zeros_like(by_label), by_label], 2)
-        logits = centred @ self.names.T
+        logits = linear(centred, self.names)
         rivals = logits.logsumexp(2, keepdim=True)
         rivals = rivals.logaddexp(torch.full_like(rivals, CONSTANTS.background))
         return torch.stack([_blend(logits.sub_(rivals)), by_label], 2)

@@ -55,7 +55,7 @@ def _smooth(norm: nn.LayerNorm, layer: nn.Linear) -> None:
 class _Linear(nn.Module):
     def __init__(self, layer: nn.Linear, zero: int) -> None:
         super().__init__()
-        self.zero, self.offset = zero, torch.tensor(zero + 0.5)
+        self.zero, self.offset = zero, torch.full([layer.in_features], zero - 128.0)
         self.bias = torch.zeros(layer.out_features) if layer.bias is None else layer.bias.data
         steps = layer.weight.abs().amax(1) / MOST_WEIGHT + 1e-12
         levels = (layer.weight / steps[:, None]).round_().to(torch.int8)
@@ -66,6 +66,7 @@ class _Linear(nn.Module):
         """It overwrites `input`, which a block never reads again."""
         input = input.float()
         step = torch.maximum(input.amax(-1, True) / (255 - self.zero), input.amin(-1, True) / -self.zero)
-        levels = torch.addcmul(self.offset, input, 1 / step.clamp_(min=1e-12), out=input).byte()
+        signed = torch.addcmul(self.offset, input, 1 / step.clamp_(min=1e-12), out=input).round_().char()
+        levels = signed.view(torch.uint8).bitwise_xor_(128)  # torch has SIMD code for char(), but not byte().
         sums = torch.ops.onednn.qlinear_pointwise(levels, 1.0, self.zero, *self.weights, *PLAIN_OUTPUT)
         return torch.addcmul(self.bias, sums, step, out=sums)

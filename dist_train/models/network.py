@@ -41,7 +41,8 @@ class Network(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         with hardware.autocast(images.device, self.precision):
             if images.ndim == 3:
-                tokens = images.to(self.precision)
+                # On a CPU, float16 becomes bfloat16 faster by way of float32.
+                tokens = (images.float() if images.is_cpu else images).to(self.precision)
                 return self.body.head(self.body.fc_norm(pooling.pool(self.body.attn_pool, tokens))).float()
             return self.body(normalise(images, self.scale, self.shift)).float()
 
