@@ -1,6 +1,9 @@
 """The accuracy tables and plots of docs/accuracy.md. Run it again and it goes on where it stopped.
 
 python -m benchmarks.accuracy --data DATA --work DIR [--tables default peers ...]
+python -m benchmarks.accuracy --data DATA --work DIR --trials default "default train.epochs=2" ...
+
+`--trials` compares settings on held-out training images.
 """
 
 import argparse
@@ -20,8 +23,8 @@ from filelock import FileLock
 from sklearn.metrics import average_precision_score, f1_score, precision_recall_curve
 
 from benchmarks import accuracy_labels
-from benchmarks.accuracy_cases import MODELS, Case, cases
-from benchmarks.accuracy_tables import plot, tables
+from benchmarks.accuracy_cases import MODELS, Case, cases, trials
+from benchmarks.accuracy_tables import plot, tables, trials_table
 from benchmarks.peers import PEERS
 from benchmarks.probe import probe
 from dist_train import load_run
@@ -102,8 +105,8 @@ class Benchmark:
         self.place("results", case).write_text(json.dumps(result))
         return case, result
 
-    def results(self):
-        everything = [case for some in cases().values() for case in some]
+    def results(self, more=()):
+        everything = [case for some in (*cases().values(), more) for case in some]
         files = {case: self.place("results", case) for case in everything}
         return {case: json.loads(file.read_text()) for case, file in files.items() if file.exists()}
 
@@ -123,19 +126,23 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds coco/, fashion/ and cifar100.tar.gz")
     parser.add_argument("--work", type=Path, required=True, help="for shards, runs, results and the plot")
     parser.add_argument("--tables", nargs="*", choices=cases(), default=list(cases()))
+    parser.add_argument("--trials", nargs="+", default=[], help="models, each with key=value words")
     parser.add_argument("--only", default="", help="a pattern for the cases, such as default_coco-paper10")
     parser.add_argument("--processes", type=int, default=1 if torch.cuda.is_available() else cores())
     options = parser.parse_args()
     benchmark = Benchmark(options.data, options.work.absolute())
     for folder in ("runs", "results"):
         (options.work / folder).mkdir(parents=True, exist_ok=True)
-    done = benchmark.results()
-    wanted = dict.fromkeys(case for table in options.tables for case in cases()[table] if case not in done)
-    wanted = [case for case in wanted if re.search(options.only, "_".join(map(str, case)))]
+    tried = trials(options.trials)
+    done = benchmark.results(tried)
+    wanted = dict.fromkeys(tried or (case for table in options.tables for case in cases()[table]))
+    wanted = [
+        case for case in wanted if case not in done and re.search(options.only, "_".join(map(str, case)))
+    ]
     with ProcessPoolExecutor(options.processes, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         for case, result in pool.map(benchmark.measure, wanted):
             print(*case, *(f"{key} {value:.1f}" for key, value in result.items()), flush=True)
-    print(tables(benchmark.results()))
+    print(trials_table(benchmark.results(tried), options.trials) if tried else tables(benchmark.results()))
     plot(benchmark.results(), options.work / "accuracy.png")
 
 

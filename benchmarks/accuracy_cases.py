@@ -25,6 +25,7 @@ TARGETS = [
     "coco-verified",
     "coco-keep90",
     "fashion-positives20",
+    "cifar-keep10",
 ]
 TARGETS += SELECTED
 ROUNDS = {
@@ -40,6 +41,7 @@ ROUNDS = {
 `likeliest` is the top 1,000 over all classes. The rest are 300 a round: `suggest --likeliest`, `suggest`,
 and the scores nearest to 0.5.
 """
+LIKELIEST = ["coco-likeliest", "fashion-suggested"]
 RANDOM = {"coco-random": ("coco-paper10", 15_000), "fashion-random": ("fashion-positives20", 4500)}
 RENAMED = ["coco-paper10", "fashion-positives20"]
 PEER_LOSSES = ["ne", "fe", "pasl", "llr"]
@@ -48,6 +50,7 @@ PLOTS = [["ne", "wne", "fe", "se", "cse"], ["ls", "se-l", "se-i", "se", "cse"]]
 INNER = ".inner"
 """After a source's name: four fifths of its training images, scored on the other fifth."""
 TUNED_ON = [f"coco{INNER}-paper10", f"fashion{INNER}-positives20", f"cifar{INNER}-keep10"]
+SEEDS = range(3)
 
 
 class Case(NamedTuple):
@@ -62,12 +65,17 @@ def rounds(name: str) -> list[str]:
     return [ROUNDS[name], *(f"{name}{number}" for number in range(1, 6))]
 
 
+def trials(models: list[str]) -> list[Case]:
+    return [Case(model, labels, seed=seed) for seed in SEEDS for model in models for labels in TUNED_ON]
+
+
 def cases() -> dict[str, list[Case]]:
     """By table."""
     partial = [labels for labels in MASKS if not labels.endswith(("none", "full"))]
     plotted = dict.fromkeys(PLOTS[0] + PLOTS[1])
     return {
-        "default": [Case(model, labels) for model in ("default", "zero-shot") for labels in MASKS]
+        "default": [Case("default", labels, seed=seed) for seed in SEEDS for labels in MASKS]
+        + [Case("zero-shot", labels) for labels in MASKS]
         + [Case("scikit-learn", labels) for labels in MASKS if not labels.endswith("none")],
         "peers": [Case("default", labels, loss) for loss in ("llr", "pasl") for labels in partial],
         "names": [Case("nameless", labels) for labels in RENAMED]
@@ -75,13 +83,18 @@ def cases() -> dict[str, list[Case]]:
         "small": [Case(model, "coco-paper10") for model in ("distilled", "resnet", "timm")]
         + [Case("resnet", "coco-paper10", "llr"), Case("resnet", "coco-full")]
         + [Case(model, "textures-keep20") for model in ("default", "resnet50")],
-        "targets": [Case("default", labels, loss) for loss in ("cse", "llr") for labels in TARGETS]
-        + [Case("default", labels, "ne") for labels in SELECTED],
+        "targets": [Case("default", labels, loss) for labels in TARGETS for loss in ("cse", *PEER_LOSSES)],
         "probes": [Case("probe", labels, loss) for labels in TARGETS for loss in ("cse", *PEER_LOSSES)],
         "rounds": [
             Case(model, labels)
             for model in ("default", "probe")
             for name in ROUNDS
+            for labels in rounds(name)
+        ],
+        "seeds": [
+            Case("default", labels, seed=seed)
+            for seed in SEEDS
+            for name in LIKELIEST
             for labels in rounds(name)
         ],
         "random": [Case("default", labels) for labels in RANDOM],

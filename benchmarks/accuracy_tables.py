@@ -1,5 +1,8 @@
 """The accuracy benchmark's results as Markdown tables and a plot."""
 
+import math
+from statistics import fmean
+
 from matplotlib.figure import Figure
 
 from benchmarks.accuracy_cases import (
@@ -9,20 +12,35 @@ from benchmarks.accuracy_cases import (
     RANDOM,
     RENAMED,
     ROUNDS,
+    SEEDS,
     SHARES,
     TARGETS,
+    TUNED_ON,
     Case,
     cases,
     rounds,
 )
 
 
+def mean(results: dict[Case, dict], case: Case, key: str = "map") -> float:
+    """Over the seeds that have been run, or NaN."""
+    found = [results[one][key] for seed in SEEDS if (one := case._replace(seed=seed)) in results]
+    return fmean(found) if found else math.nan
+
+
+def table(header, rows) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def trials_table(results: dict[Case, dict], models: list[str]) -> str:
+    rows = {model: [mean(results, Case(model, labels)) for labels in TUNED_ON] for model in models}
+    cells = ([model, *(f"{value:.2f}" for value in (*row, fmean(row)))] for model, row in rows.items())
+    return table(["model", *TUNED_ON, "mean"], cells)
+
+
 def tables(results: dict[Case, dict]) -> str:
     def figure(*case, key="map"):
-        return f"{results[Case(*case)][key]:.1f}" if Case(*case) in results else ""
-
-    def table(header, rows):
-        return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+        return f"{mean(results, Case(*case), key):.1f}".replace("nan", "")
 
     def targets(model):
         for labels in TARGETS:
@@ -30,7 +48,10 @@ def tables(results: dict[Case, dict]) -> str:
             if (own := results.get(Case(model, labels))) and peers:
                 estimate, low, high = (own[key] / own["truth"] for key in ("estimate", "low", "high"))
                 ratio = f"{estimate:.2f} ({low:.2f} to {high:.2f}){' ?' * own['undetermined']}"
-                pairs = (f"{own[key]:.1f} / {max(peer[key] for peer in peers):.1f}" for key in ("map", "f1"))
+                pairs = (
+                    f"{figure(model, labels, key=key)} / {max(peer[key] for peer in peers):.1f}"
+                    for key in ("map", "f1", "best_f1")
+                )
                 yield [labels, f"{own['truth']:,}", ratio, *pairs]
 
     columns = [("zero-shot",), ("scikit-learn",), ("default", "pasl"), ("default", "llr"), ("default",)]
@@ -49,7 +70,7 @@ def tables(results: dict[Case, dict]) -> str:
         for name in ROUNDS
         for model in ("default", "probe")
     ]
-    header = ["labels", "missing", "estimate over truth", "mAP / best peer's", "F1 / best peer's"]
+    header = ["labels", "missing", "estimate over truth", "mAP / peer's", "F1 / peer's", "best F1 / peer's"]
     return "\n\n".join(
         [
             table(["labels", "zero-shot", "scikit-learn", "`pasl`", "`llr`", "default"], main),

@@ -35,7 +35,10 @@ from sharding.dataset import Dataset
 from sharding.importers.folders import shard_folders
 from sharding.machine import cores
 from sharding.masks import mask
+from sharding.merge import shared_index
 from sharding.options import Options
+from sharding.output import claim, publish
+from sharding.summary import Summary
 
 
 class Size(NamedTuple):
@@ -62,7 +65,16 @@ def write_set(folder, size):
     megabytes = size.images * len(photos[0]) / 1e6
     shard_folders(folder / "images", folder / "set", options=Options(shard_mb=megabytes / (4 * WORKERS)))
     labels = Dataset.open(folder / "set").labels.dense(np.arange(size.images))
-    np.savez(folder / "tables.npz", labels=labels, temperatures=-np.ones(labels.shape, np.float32))
+    np.savez(folder / "tables.npz", targets=(labels > 0).astype(np.float32))
+
+
+def repeated(folder, copies):
+    dataset = Dataset.open(folder / "set")
+    ids, names = np.arange(len(dataset)), list(map(str, range(copies * len(dataset))))
+    with claim(out := folder / f"set-{copies}") as place:
+        index = shared_index(place, [dataset] * copies, [ids] * copies, names, Summary())
+        publish(place, index, dataset.labels.take(np.tile(ids, copies)), dataset.classes, Summary())
+    return Dataset.open(out)
 
 
 def synthetic(values, size, world):
@@ -95,9 +107,7 @@ def from_shards(values, size):
 def stock(folder, size):
     places = ["--data", folder / "set", "--tables", folder / "tables.npz", "--out", folder / "stock.json"]
     sizes = ["--size", size.pixels, "--batch-size", size.batch, "--workers", min(cores(), WORKERS)]
-    measure(
-        "-m", "benchmarks.stock", "train", "--tuned", "--untrained", "--model", size.model, *places, *sizes
-    )
+    measure("-m", "benchmarks.stock", "train", "--untrained", "--model", size.model, *places, *sizes)
     return json.loads((folder / "stock.json").read_text())["images_per_second"]
 
 
@@ -141,10 +151,14 @@ def default_job(folder, size, world):
         **dict.fromkeys(["data.image_size", "exposure.image_size"], size.pixels),
     }
     words = [f"{key}={value}" for key, value in values.items()]
-    config = configure(values | {"exposure.cache_dir": folder / "plain"})
-    began = time.perf_counter()
-    extraction.embed(Dataset.open(folder / "set"), config, world)
-    yield "images a second, backbone, from shards to the cache", size.images / (time.perf_counter() - began)
+    seconds = []
+    for copies in 1, 4:
+        config = configure(values | {"exposure.cache_dir": folder / f"plain-{copies}"})
+        dataset, began = repeated(folder, copies), time.perf_counter()
+        extraction.embed(dataset, config, world)
+        seconds.append(time.perf_counter() - began)
+    yield "images a second, backbone, from shards to the cache", size.images / seconds[0]
+    yield "the same, for each further image", 3 * size.images / (seconds[1] - seconds[0])
     measure("-m", "launcher", "train", "--ranks=1", *words)
     yield "seconds by stage of the default job", json.loads((folder / "default/timings.json").read_text())
 

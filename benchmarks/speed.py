@@ -1,35 +1,29 @@
-"""Whole commands beside the stock scripts of stock.py, each from start to exit, on COCO `paper10`.
+"""Whole commands beside the scripts of stock.py, each from start to exit, on COCO `paper10`.
 
-python -m benchmarks.speed --data ../shared/data --work DIR [--cases train accuracy embed predict]
+python -m benchmarks.speed --data DATA --work DIR [--avx2] [--cases default predict resnet train]
+
+`--avx2` holds torch, oneDNN and MKL to AVX2. `predict` needs the run that `default` leaves in DIR.
 """
 
 import argparse
 import json
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.data_measure import measure
+from benchmarks.data_measure import AVX2, measure
 from benchmarks.samples import prepare
 from dist_train import ExposureLookup, LabelledImages
+from dist_train.config.schema import SIGLIP2
+from sharding.dataset import Dataset
+from sharding.relabel import relabel
 
-MODEL = "resnet18.a1_in1k"
-CASES = ("train", "accuracy", "embed", "predict")
-
-
-def write_tables(path, train, val, settings):
-    """Labels and `se`'s temperatures for the stock loop, which is not charged for them."""
-    data = LabelledImages(train)
-    ids = np.arange(len(data))
-    temperatures = ExposureLookup(data, settings | {"loss.name": "se"})(ids).cpu().numpy()
-    truth = LabelledImages(val).dataset.labels
-    np.savez(
-        path,
-        labels=data.dataset.labels.dense(ids),
-        temperatures=temperatures,
-        val=truth.dense(np.arange(len(truth))),
-    )
+RESNET = "resnet18.a1_in1k"
+SMALL = {"model.name": RESNET, "exposure.backbone": RESNET}
+CASES = ("default", "predict", "resnet", "train")
+QUICK_SIZE, ANSWERS = 112, 300
 
 
 class Race:
@@ -37,91 +31,111 @@ class Race:
         self.data, self.work, self.tables = data, work, work / "tables.npz"
         work.mkdir(parents=True, exist_ok=True)
         self.train_set, self.val = (prepare(name, data, work) for name in ("coco-paper10", "coco-val"))
-        self.settings = {
-            "data.train": self.train_set,
-            "data.val": self.val,
-            "model.name": MODEL,
-            "exposure.backbone": MODEL,
-            "exposure.cache_dir": work / "cache",
-            "data.image_size": 128,
-            "train.batch_size": 50,
-            "train.validate_every_epochs": 0,
-        }
-        write_tables(self.tables, self.train_set, self.val, self.settings)
+        self.labels = {"labels": dense(self.train_set), "val": dense(self.val)}
+        np.savez(self.tables, **self.labels)
 
-    def ours(self, verb, changes):
-        """Seconds, with the run folder and any cold cache emptied first."""
-        for name in ("run", "cold"):
-            shutil.rmtree(self.work / name, ignore_errors=True)
-        settings = self.settings | {"run.dir": self.work / "run"} | changes
-        return measure("-m", "launcher", verb, *(f"{key}={value}" for key, value in settings.items())).seconds
+    def ours(self, title, run, settings, verb="train", cold=False):
+        """Seconds, and the mAP. Runs whose names begin with the same word share a cache."""
+        folder, cache = self.work / f"run-{run}", self.work / f"cache-{run.partition('-')[0]}"
+        for stale in (folder, cache) if cold else (folder,):
+            shutil.rmtree(stale, ignore_errors=True)
+        places = {"data.train": self.train_set, "data.val": self.val, "run.dir": folder}
+        settings = places | {"exposure.cache_dir": cache} | settings
+        words = (f"{key}={value}" for key, value in settings.items() if value is not None)
+        seconds = measure("-m", "launcher", verb, *words).seconds
+        result = json.loads((folder / "eval.json").read_text()) if verb == "train" else {}
+        return report(f"{title}, ours", seconds, result.get("map"))
 
-    def our_training(self, title, changes):
-        seconds = self.ours("train", changes)
-        return report(title, seconds, json.loads((self.work / "run/eval.json").read_text())["map"])
+    def stock(self, title, job, *options, scored=False):
+        places = ["--data", self.train_set, "--val", self.val, "--tables", self.tables]
+        seconds = measure(
+            "-m", "benchmarks.stock", job, *places, "--out", self.work / "stock", *options
+        ).seconds
+        self.result = json.loads((self.work / "stock").read_text()) if scored else {}
+        return report(f"{title}, stock", seconds, self.result.get("map"))
 
-    def stock_training(self, title, *options):
-        out = self.work / "stock.json"
-        places = ["--data", self.train_set, "--val", self.val, "--tables", self.tables, "--out", out]
-        seconds = measure("-m", "benchmarks.stock", "train", *places, *options).seconds
-        return report(title, seconds, json.loads(out.read_text())["map"])
-
-    def train(self):
-        settings = {"loss.name": "se", "train.epochs": 3}
-        ours = self.our_training("se, ours", settings)
-        whole = self.our_training(
-            "se, ours, nothing frozen", settings | {"model.frozen": 0, "train.learning_rate": 1e-3}
-        )
-        for title, options in (("stock", []), ("tuned stock", ["--tuned"])):
-            seconds, _ = self.stock_training(f"se, {title}", *options)
-            print(f"  {seconds / ours[0]:.2f} times ours; {seconds / whole[0]:.2f} with nothing frozen")
-
-    def accuracy(self):
-        """The fewest whole epochs in which the default reaches the mAP of the best peer, from no cache."""
-        for title, options in (("tuned stock", []), ("tuned stock, frozen like ours", ["--frozen"])):
-            seconds, goal = self.stock_training(
-                f"llr, {title}", "--tuned", "--loss=llr", "--epochs=4", *options
-            )
-            for epochs in range(1, 5):
-                settings = {"train.epochs": epochs, "exposure.cache_dir": self.work / "cold"}
-                ours, reached = self.our_training(f"cse, ours, {epochs} epoch(s)", settings)
-                if reached >= goal:
-                    print(f"  {seconds / ours:.2f} times ours")
-                    break
-
-    def embed(self):
-        ours = self.ours("index", {"loss.name": "se-l", "exposure.cache_dir": self.work / "cold"})
-        report("embedding, ours", ours)
-        self.stock_inference(ours, "embed", "--size=224", "--data", self.train_set)
+    def default(self):
+        first = self.ours("the default job", "default", {}, cold=True)
+        stages = json.loads((self.work / "run-default/timings.json").read_text())
+        print(f"  by stage: {stages}")
+        answers, relabelled = self.work / "answers.csv", self.work / "relabelled"
+        rows = (self.data / "coco/train.paper50.csv").read_text().splitlines()
+        answers.write_text("\n".join(rows[: 1 + ANSWERS]))
+        shutil.rmtree(relabelled, ignore_errors=True)
+        relabel(self.train_set, answers, relabelled)
+        ratio(first, self.ours("again after relabel", "default-again", {"data.train": relabelled}))
+        sizes = dict.fromkeys(["data.image_size", "exposure.image_size"], QUICK_SIZE)
+        quick = self.ours(f"at {QUICK_SIZE} px", "quick", sizes, cold=True)
+        stock = self.stock("open_clip and scikit-learn", "probe", "--model", SIGLIP2, scored=True)
+        ratio(stock, first, "the default job")
+        ratio(stock, quick, f"at {QUICK_SIZE} px")
+        ratio(self.result["embedding"], stages["embedding"], "embedding alone")
 
     def predict(self):
-        images, out = self.data / "coco/train", self.work / "predictions.csv"
-        self.ours(
-            "train", {"loss.name": "fe", "train.epochs": 1, "data.train": self.val, "data.image_size": 224}
-        )
-        ours = measure("-m", "launcher", "predict", self.work / "run", images, "--out", out, "--overwrite")
-        report("predict, ours", ours.seconds)
-        weights = self.work / "run/model.safetensors"
-        self.stock_inference(ours.seconds, "predict", "--size=224", "--data", images, "--weights", weights)
+        self.race_predict("default", "vit_base_patch16_siglip_224", self.data / "fashion/val")
 
-    def stock_inference(self, ours, job, *options):
-        for title, tuned in (("stock", []), ("tuned stock", ["--tuned"])):
-            cost = measure("-m", "benchmarks.stock", job, *options, *tuned, "--out", self.work / "stock.out")
-            report(f"{job}, {title}", cost.seconds)
-            print(f"  {cost.seconds / ours:.2f} times ours")
+    def resnet(self):
+        settings = SMALL | {"loss.name": "se-l", "data.val": None}
+        ours = self.ours("embedding", "resnet", settings, "index", cold=True)
+        ratio(self.stock("embedding", "embed", "--size=224"), ours)
+        quick = {"loss.name": "fe", "train.epochs": 1, "data.train": self.val}
+        self.ours("a model to predict with", "resnet", SMALL | quick)
+        self.race_predict("resnet", RESNET, self.data / "coco/train")
+
+    def race_predict(self, run, model, images):
+        folder = self.work / f"run-{run}"
+        options = [
+            "--size=224",
+            "--model",
+            model,
+            "--data",
+            images,
+            "--weights",
+            folder / "model.safetensors",
+        ]
+        stock = self.stock("predict", "predict", *options)
+        for title, more in ("predict", []), ("predict, fastest precision", ["--set=engine.precision=auto"]):
+            words = [folder, images, "--out", self.work / "scores.csv", "--overwrite", *more]
+            ratio(stock, report(f"{title}, ours", measure("-m", "launcher", "predict", *words).seconds))
+
+    def train(self):
+        """Both sides learn the same soft targets, which are cached beforehand."""
+        settings = SMALL | {"data.image_size": 128, "train.batch_size": 50, "train.validate_every_epochs": 0}
+        cache = {"exposure.cache_dir": self.work / "cache-resnet"}
+        labels = self.labels["labels"]
+        soft = ExposureLookup(LabelledImages(self.train_set), settings | cache)(np.arange(len(labels)))
+        np.savez(self.tables, **self.labels, targets=np.where(labels, labels > 0, soft.cpu().numpy()))
+        for title, changes, options in (
+            ("frozen", {}, ["--frozen"]),
+            ("nothing frozen", {"model.frozen": 0}, []),
+        ):
+            ours = self.ours(title, "resnet-trained", settings | changes)
+            ratio(self.stock(title, "train", "--epochs=10", *options, scored=True), ours)
+
+
+def dense(location):
+    dataset = Dataset.open(location)
+    return dataset.labels.dense(np.arange(len(dataset)))
 
 
 def report(title, seconds, score=None):
     print(f"{title}: {seconds:.1f} s" + ("" if score is None else f", mAP {score:.1f}"), flush=True)
-    return seconds, score
+    return seconds
+
+
+def ratio(theirs, ours, title="ratio"):
+    print(f"  {title}: {theirs / ours:.2f}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--avx2", action="store_true")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     options = parser.parse_args()
+    if options.avx2:
+        os.environ.update(AVX2)
     race = Race(options.data, options.work)
     for case in options.cases:
         getattr(race, case)()
