@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from filelock import FileLock, SoftFileLease
+from filelock import FileLock, SoftFileLease, Timeout
 
-from sharding.errors import FAULT
+from sharding.errors import FAULT, UserError
 
 LEASE_SECONDS = 60.0
 """Without `flock`, the time after which a holder that gives no sign of life loses its lock."""
@@ -35,6 +35,17 @@ def held(path: Path, timeout: float = -1, poll_seconds: float = 0.05, outwait: b
             )
             wait = max(timeout, 1.5 * LEASE_SECONDS) if outwait and timeout >= 0 else timeout
             stack.enter_context(lease.acquire(wait, poll_seconds))
+        yield
+
+
+@contextmanager
+def held_or_refused(path: Path, refusal: str) -> Iterator[None]:
+    """Hold the lock `path`, or raise a `UserError` if another process does."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(held(path, timeout=0))
+        except Timeout:
+            raise UserError(refusal) from None
         yield
 
 

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from filelock import Timeout
-
 from sharding import arrays, locks
 from sharding.atomic import PARTIAL
 from sharding.classes import Class
@@ -86,11 +84,8 @@ def _lock(work: Location) -> Iterator[None]:
     lock = ExitStack()
     try:
         Path(work.path).mkdir(parents=True, exist_ok=True)
-        lock.enter_context(locks.held(Path(work.path) / _LOCK, timeout=0))
-    except Timeout:
-        raise UserError(
-            f"another run is writing {work / '..'}. Wait for it, or give another --out."
-        ) from None
+        refusal = f"another run is writing {work / '..'}. Wait for it, or give another --out."
+        lock.enter_context(locks.held_or_refused(Path(work.path) / _LOCK, refusal))
     except OSError as error:
         raise UserError(f"cannot write to {work / '..'}: {error.strerror}. Give another --out.") from None
     try:

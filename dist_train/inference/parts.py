@@ -15,7 +15,6 @@ from typing import Any
 
 import polars as pl
 import pyarrow as pa
-from filelock import Timeout
 
 from dist_train.inference import tables
 from dist_train.inference.trained import TrainedModel
@@ -56,12 +55,8 @@ def write(
 
     def begin() -> list[Path]:
         folder.mkdir(exist_ok=True)
-        try:
-            stack.enter_context(locks.held(folder / "lock", timeout=0))
-        except Timeout:
-            raise UserError(
-                f"Another command is writing {out}. Wait for it, or choose another name."
-            ) from None
+        refusal = f"Another command is writing {out}. Wait for it, or choose another name."
+        stack.enter_context(locks.held_or_refused(folder / "lock", refusal))
         model = [
             trained.run.weights_checksum(),
             trained.network.describe_precision(),

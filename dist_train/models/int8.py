@@ -16,18 +16,24 @@ MOST_WEIGHT = 63
 """AVX2 adds two products in 16 bits, which larger weights would overflow."""
 ZERO, ZERO_AFTER_GELU = 128, 24
 """The byte that stands for 0. GELU's outputs are never far below it."""
+WIDEST = 768
+"""Outliers grow with a transformer's size (Dettmers et al., 2022), and no wider one has been measured."""
 PLAIN_OUTPUT = None, 1.0, 0, torch.float32, "none", (), ""
 """For oneDNN: no bias, no scale or zero, float32 and no activation."""
 
 
 def suits(body: Any) -> bool:
     """Whether `body` is a ViT like SigLIP's, whose blocks are the plain ones that `quantise` knows."""
-    return pooling.has_attention_pool(body) and all(
-        type(block) is Block
-        and isinstance(block.norm1, nn.LayerNorm)
-        and "GELU" in type(block.mlp.act).__name__
-        and sum(isinstance(layer, nn.Linear) for layer in block.modules()) == 4
-        for block in body.blocks
+    return (
+        pooling.has_attention_pool(body)
+        and body.embed_dim <= WIDEST
+        and all(
+            type(block) is Block
+            and isinstance(block.norm1, nn.LayerNorm)
+            and "GELU" in type(block.mlp.act).__name__
+            and sum(isinstance(layer, nn.Linear) for layer in block.modules()) == 4
+            for block in body.blocks
+        )
     )
 
 

@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
-from filelock import Timeout
 from safetensors import SafetensorError, safe_open
 
 from dist_train.config.schema import FREE_ON_RESUME, Config
@@ -132,13 +131,8 @@ class Run:
         if self.description.exists():
             self.describe()
         self.folder.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(locks.held(self.folder / LOCK, timeout=0))
-            except Timeout:
-                raise UserError(
-                    f"Another job is using {self.folder}. Wait, or choose another run.dir."
-                ) from None
+        refusal = f"Another job is using {self.folder}. Wait, or choose another run.dir."
+        with locks.held_or_refused(self.folder / LOCK, refusal):
             self._begin(config, given, dataset)
             yield
 

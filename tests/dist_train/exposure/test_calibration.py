@@ -139,6 +139,16 @@ def test_five_rounds_of_true_answers_cost_no_map(make_embeddings, choice):
     assert min(results[1:]) > results[0] - 1, results
 
 
+@pytest.mark.parametrize(("noise", "most"), [(0, 1.5), (3, 2)])
+def test_nearly_complete_labels_are_not_counted_many_times_over(make_embeddings, noise, most):
+    features = FEATURES + noise * np.random.default_rng(4).normal(size=FEATURES.shape)
+    labels = mask_labels(FULL, "paper", keep=0.9)
+    targets, calibration = targets_for(make_embeddings(features, True), labels)
+    unknown = labels.dense(IDS) == 0
+    assert_right_or_said_so(targets.numpy()[unknown], calibration.missing(), TRUTH[unknown].sum())
+    assert calibration.missing().estimate < most * TRUTH[unknown].sum()
+
+
 def test_embeddings_that_say_nothing_give_low_targets_and_a_range(make_embeddings):
     rng = np.random.default_rng(3)
     truth = rng.random((IMAGES, CLASSES)) < 0.04
