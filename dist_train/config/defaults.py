@@ -22,13 +22,14 @@ POOLING_ONLY = {
     "data.min_crop_area": 1.0,
     "data.flip": False,
     "train.pairing": 0.5,
-    "train.epochs": 6,
     "train.validate_every_epochs": 2,
     "train.warmup": 0.05,
     "train.learning_rate": 3e-4,
     "train.head_learning_rate": 3e-4,
 }
 """For training only a ViT's pooling and classifier. Without augmentation, the trunk runs once an image."""
+POOLING_SAMPLES, POOLING_EPOCHS = 15_000, (2, 6)
+"""The pooling has learnt what it can once it has seen so many images, within these bounds."""
 RECIPE_KEYS = ("model.frozen", "train.batch_size", "train.learning_rate", "train.head_learning_rate")
 """The settings that have no value until `for_training` gives them one."""
 EXACT_NEIGHBOURS = 200_000
@@ -62,7 +63,11 @@ def for_training(config: Config, images: int, ranks: int, model: ModelTraits) ->
         frozen = model.trunk_share if model.trunk_share and images <= SMALL_SET else frozen
         frozen = frozen if config.model.frozen is None else config.model.frozen
         if model.trunk_share and frozen >= model.trunk_share:
-            return POOLING_ONLY | {"model.frozen": frozen, "train.batch_size": max(32, 2 * ranks)}
+            return POOLING_ONLY | {
+                "model.frozen": frozen,
+                "train.batch_size": max(32, 2 * ranks),
+                "train.epochs": int(np.clip(math.ceil(POOLING_SAMPLES / images), *POOLING_EPOCHS)),
+            }
         # The more stages learn, the more there is to forget.
         _, shares, rates = zip(*reversed(BY_SIZE), strict=True)
         rate = min(rate, float(np.interp(frozen, shares, rates)))

@@ -40,4 +40,4 @@ def pool_regions(layer: Any, tokens: Tensor) -> Tensor:
     lines = torch.linspace(0, side - span, count, device=tokens.device).round().long()
     lines = lines[:, None] + torch.arange(span, device=tokens.device)
     members = (side * lines[:, None, :, None] + lines[None, :, None, :]).view(count**2, span**2)
-    return layer(tokens[:, members].flatten(0, 1)).view(images, count**2, -1)
+    return pool(layer, tokens[:, members].flatten(0, 1)).view(images, count**2, -1)
