@@ -1,6 +1,5 @@
 """The calibrated probabilities, and the number of missing positives with its range."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -76,7 +75,7 @@ def calibrate(counts: Tensor, totals: Tensor) -> Calibration:
     counts, totals = counts.double(), totals.double()
     anchor = guess(counts, totals)
     model, rival = (Likelihood(counts, totals, anchor, at_random) for at_random in (False, True))
-    (regimes, variances, common), rival_regimes = fit(model), fit(rival).regimes
+    (regimes, variances, common), (rival_regimes, rival_variances, rival_common) = fit(model), fit(rival)
 
     def mean(values: Tensor, regimes: Tensor = regimes) -> Tensor:
         """Over the two regimes."""
@@ -96,9 +95,11 @@ def calibrate(counts: Tensor, totals: Tensor) -> Calibration:
     hidden = missing * (mean(model.selection()) / 2).tanh()
     # Labels bound the count from below only where q comes near 1 among the known positives.
     sure = ((mean(rival.q, rival_regimes) * counts[..., 0]).sum() + 1) / (counts[..., 0].sum() + 1)
-    least = (
-        at_random * math.exp(-2 * MODEL_ERROR) * (2 * sure).clamp(max=1) ** 2 * (1 - anchor.refuted.mean())
-    )
+    variance = mean(rival_variances, rival_regimes).sum() + rival_common.sum(0).square().sum()
+    error = (MODEL_ERROR**2 + variance / ((totals[:, 0] + at_random).sum() + 1e-9) ** 2).sqrt()
+    # Its error is in the level of q, and so in the count of all positives.
+    least = ((totals[:, 0] + at_random) * (-2 * error).exp() - totals[:, 0]).clamp(min=0)
+    least *= (2 * sure).clamp(max=1) ** 2 * (1 - anchor.refuted.mean())
     # The shape has no say over the positives that checking at random found.
     found = (counts[..., 0] + 1e-9) / (counts[..., 0] + 1e-9).sum(1, keepdim=True)
     blind = (found * mean((model.curves[2] - model.finding).exp())).sum(1) * (totals[:, 1] > 0)

@@ -14,6 +14,11 @@ Without it, checking could stand in for tagging in a set without negatives, by m
 """
 MOST_DOUBTS = 10.0
 """The most such answers in a class. Otherwise hundreds of "yes" would look like complete tagging."""
+MOST_WEIGHT = 200.0
+"""A class's labels weigh as much as so many at most: a power posterior (Miller and Dunson, 2019).
+
+The curves are never quite right. Enough labels would bend q to fit their selection, whatever the priors say.
+"""
 NEVER = -30.0
 """Log odds."""
 
@@ -28,7 +33,7 @@ PRIORS = (
     (1, 0.0, 0.1, 0.02),  # tagging: liking for the obvious
     (2, -6.0, 5.0, 0.5),  # checking at random: level
     (3, -10.0, 5.0, 3.0),  # checking by score: level
-    (3, 2.0, 1.0, 1.0),  # checking by score: slope
+    (3, 4.0, 1.0, 2.0),  # checking by score: slope
     (3, 0.0, 1.0, 0.3),  # checking by score: curvature, for those who ask about the uncertain ones
     (0, 0.0, 0.03, 0.5),  # logit prevalence less the mixture's: right on average, not for each class
     (0, -3.0, 3.0, 1.0),  # logit prevalence
@@ -47,6 +52,7 @@ class Likelihood:
         self.anchor, self.at_random = anchor, at_random
         self.counts, self.totals, self.images = counts, totals, totals.sum(1)
         self.doubt = (MOST_DOUBTS / counts[..., 0].sum(1, keepdim=True)).clamp(max=DOUBT).log()
+        self.power = 1 / (1 + totals[:, :2].sum(1) / MOST_WEIGHT)
         self.outside = totals - counts.sum(1)  # Labels outside the sample count as one more bin.
         self.unknowns = counts[..., 2] * (totals[:, 2] / counts[..., 2].sum(1).clamp(min=1))[:, None]
         self.density = counts.sum(2, keepdim=True) / counts.sum((1, 2), keepdim=True)
@@ -88,7 +94,7 @@ class Likelihood:
         self.prevalence = (self.totals[:, 0] + self.missing + 0.5) / (self.images + 1)
         self.residuals = self.prevalence.logit()[..., None] - self.anchors - theta[..., EXCESS:]
         self.fit = (self.counts * logs).sum((2, 3)) + (self.outside * self.overall.log()).sum(2)
-        return self.fit - (self.precisions * self.residuals**2).sum(2) / 2
+        return self.power * self.fit - (self.precisions * self.residuals**2).sum(2) / 2
 
     def derivatives(self) -> tuple[Tensor, Tensor, Tensor]:
         """The gradient, Fisher information and gradient of `missing`, at the last call's parameters."""
@@ -102,11 +108,12 @@ class Likelihood:
         change = (self.unknowns * self.q * (1 - self.q)) @ self.design[..., 0]
         anchors = change / ((self.images + 1) * self.prevalence * (1 - self.prevalence))[..., None]
         anchors = anchors[..., None, :] - torch.eye(len(PRIORS)).to(change)[EXCESS:]
-        inside = (self.counts.sum(2, keepdim=True) * self.states).flatten(2)
+        counts, outside = self.power[:, None, None] * self.counts, self.power[:, None] * self.outside
+        inside = (counts.sum(2, keepdim=True) * self.states).flatten(2)
         gradient = information = change.new_zeros(())
         for jacobian, pull, weight in (
-            (rows.flatten(2, 3), self.counts.flatten(1), inside),
-            (overall, self.outside, self.outside.sum(1, keepdim=True) * self.overall),
+            (rows.flatten(2, 3), counts.flatten(1), inside),
+            (overall, outside, outside.sum(1, keepdim=True) * self.overall),
             (anchors, -self.precisions * self.residuals, self.precisions),
         ):
             gradient = gradient + (pull[..., None, :] @ jacobian)[..., 0, :]

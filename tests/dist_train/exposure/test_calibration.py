@@ -111,7 +111,7 @@ def test_the_default_beats_full_exposure(contest, name):
 
 
 SHARP = "labels that end sharply at one of the teacher's own scores look complete, so the targets are too low"
-BEHIND = {"obvious": SHARP, "proposed": SHARP, "merged": "ne ranks better where a class is checked on half"}
+BEHIND = {"proposed": SHARP, "merged": "ne ranks better where a class is checked on half"}
 
 
 @pytest.mark.parametrize(
@@ -137,6 +137,17 @@ def test_five_rounds_of_true_answers_cost_no_map(make_embeddings, choice):
         scores = SCORES._replace(values=priority.numpy().ravel())
         labels = mask_labels(FULL, "likeliest", checks=200, scores=scores, onto=labels)
     assert min(results[1:]) > results[0] - 1, results
+
+
+@pytest.mark.parametrize("checks", [400, 600])
+def test_many_answers_at_the_top_of_one_class_leave_its_other_positives_missing(make_embeddings, checks):
+    embeddings = make_embeddings(FEATURES, True)
+    priority = targets_for(embeddings, PAPER)[0].numpy() * (np.arange(CLASSES) == 0)
+    labels = mask_labels(
+        FULL, "likeliest", checks=checks, scores=SCORES._replace(values=priority.ravel()), onto=PAPER
+    )
+    estimate = targets_for(embeddings, labels)[1].missing([0]).estimate
+    assert 1 / 1.5 < estimate / TRUTH[labels.dense(IDS)[:, 0] == 0, 0].sum() < 1.5
 
 
 @pytest.mark.parametrize(("noise", "most"), [(0, 1.5), (3, 2)])
