@@ -19,6 +19,8 @@ MOST_WEIGHT = 200.0
 
 The curves are never quite right. Enough labels would bend q to fit their selection, whatever the priors say.
 """
+EDGE_SLOPE, EDGE_LABELS = 8.0, 5.0
+"""For the start: how sharply checking by score sets in, and how many labels show that it does."""
 NEVER = -30.0
 """Log odds."""
 
@@ -33,7 +35,7 @@ PRIORS = (
     (1, 0.0, 0.1, 0.02),  # tagging: liking for the obvious
     (2, -6.0, 5.0, 0.5),  # checking at random: level
     (3, -10.0, 5.0, 3.0),  # checking by score: level
-    (3, 4.0, 1.0, 2.0),  # checking by score: slope
+    (3, 2.0, 1.0, 1.0),  # checking by score: slope
     (3, 0.0, 1.0, 0.3),  # checking by score: curvature, for those who ask about the uncertain ones
     (0, 0.0, 0.03, 0.5),  # logit prevalence less the mixture's: right on average, not for each class
     (0, -3.0, 3.0, 1.0),  # logit prevalence
@@ -142,7 +144,23 @@ class Likelihood:
         theta[..., TAGGING] = ((positives + 0.5) / missing).log()
         theta[..., CHECKING] = ((negatives + 0.1) / self.images).log()
         theta[..., BY_SCORE] = theta[..., CHECKING] - 1
-        return theta
+        return theta if self.at_random else self._with_edges(theta)
+
+    def _with_edges(self, theta: Tensor) -> Tensor:
+        """Where most entries of some bins are known, start as if a class's best had been checked.
+
+        From a start that puts those labels down to tagging, the fit would end at "none is missing".
+        """
+        known, images = self.counts[..., :2].sum(2), self.counts.sum(2)
+        covered = known > (images + 1) / 2
+        checked = (known * covered).sum(1)
+        from_top = images.sum(1, keepdim=True) - images.cumsum(1) + images
+        edge = self.basis[:, BY_SCORE + 1].gather(0, (from_top[:, :-1] > checked[:, None]).sum(1))
+        tagged = ((self.counts[..., 0] * ~covered).sum(1) + 0.5) / (self.counts[..., 0].sum(1) + 0.5)
+        edged = theta.clone()
+        edged[..., TAGGING] += tagged.log()
+        edged[..., BY_SCORE], edged[..., BY_SCORE + 1] = -EDGE_SLOPE * edge, EDGE_SLOPE
+        return edged.where(checked[:, None] > EDGE_LABELS, theta)
 
     def selection(self) -> Tensor:
         """[2, C] how much the log odds of being known vary among the positives: 0 if chosen at random."""

@@ -12,6 +12,7 @@ from sklearn.metrics import average_precision_score, f1_score
 from dist_train.config.schema import LossConfig
 from dist_train.exposure import soft_targets, views
 from dist_train.exposure.calibration import anchor, likelihood
+from dist_train.exposure.calibration.estimate import calibrate
 from dist_train.exposure.calibration.histogram import histogram
 from dist_train.exposure.views import Views
 from dist_train.losses import Context, Evidence, entry_losses
@@ -110,8 +111,7 @@ def test_the_default_beats_full_exposure(contest, name):
     assert all(np.greater(contest(name)["cse"], contest(name)["fe"]))
 
 
-SHARP = "labels that end sharply at one of the teacher's own scores look complete, so the targets are too low"
-BEHIND = {"proposed": SHARP, "merged": "ne ranks better where a class is checked on half"}
+BEHIND = {"merged": "ne ranks better where a class is checked on half"}
 
 
 @pytest.mark.parametrize(
@@ -139,15 +139,17 @@ def test_five_rounds_of_true_answers_cost_no_map(make_embeddings, choice):
     assert min(results[1:]) > results[0] - 1, results
 
 
-@pytest.mark.parametrize("checks", [400, 600])
-def test_many_answers_at_the_top_of_one_class_leave_its_other_positives_missing(make_embeddings, checks):
-    embeddings = make_embeddings(FEATURES, True)
-    priority = targets_for(embeddings, PAPER)[0].numpy() * (np.arange(CLASSES) == 0)
-    labels = mask_labels(
-        FULL, "likeliest", checks=checks, scores=SCORES._replace(values=priority.ravel()), onto=PAPER
-    )
-    estimate = targets_for(embeddings, labels)[1].missing([0]).estimate
-    assert 1 / 1.5 < estimate / TRUTH[labels.dense(IDS)[:, 0] == 0, 0].sum() < 1.5
+@pytest.mark.parametrize("checks", [700, 1200, 1800])
+def test_many_answers_at_the_top_of_a_common_class_leave_its_other_positives_missing(checks):
+    rng, prevalences = np.random.default_rng(0), np.array([0.55, *[0.03] * 19])
+    truth = rng.random((5000, 20)) < prevalences
+    scores = rng.normal(size=truth.shape) + truth * rng.uniform(1, 7, truth.shape)
+    scores = (scores - scores.mean(0)) / scores.std(0)
+    ranks = (-scores - rng.normal(0, 0.1, truth.shape)).argsort(0).argsort(0)
+    known = (ranks < checks * prevalences / 0.55) | (rng.random(truth.shape) < np.where(truth, 0.1, 0.004))
+    counts = histogram(torch.tensor(scores), torch.tensor(known * (2 * truth - 1)))
+    missing, hidden = calibrate(counts, counts.sum(1)).missing([0]), (truth & ~known)[:, 0].sum()
+    assert missing.low < hidden < missing.high and hidden / 2 < missing.estimate < 2 * hidden
 
 
 @pytest.mark.parametrize(("noise", "most"), [(0, 1.5), (3, 2)])
