@@ -28,8 +28,8 @@ POOLING_ONLY = {
     "train.head_learning_rate": 3e-4,
 }
 """For training only a ViT's pooling and classifier. Without augmentation, the trunk runs once an image."""
-POOLING_SAMPLES, POOLING_EPOCHS = 15_000, (2, 6)
-"""The pooling has learnt what it can once it has seen so many images, within these bounds."""
+POOLING_SAMPLES, MOST_POOLING_EPOCHS = 7500, 20
+"""The pooling has learnt what it can after one epoch and so many more images."""
 RECIPE_KEYS = ("model.frozen", "train.batch_size", "train.learning_rate", "train.head_learning_rate")
 """The settings that have no value until `for_training` gives them one."""
 EXACT_NEIGHBOURS = 200_000
@@ -66,7 +66,7 @@ def for_training(config: Config, images: int, ranks: int, model: ModelTraits) ->
             return POOLING_ONLY | {
                 "model.frozen": frozen,
                 "train.batch_size": max(32, 2 * ranks),
-                "train.epochs": int(np.clip(math.ceil(POOLING_SAMPLES / images), *POOLING_EPOCHS)),
+                "train.epochs": min(1 + math.ceil(POOLING_SAMPLES / images), MOST_POOLING_EPOCHS),
             }
         # The more stages learn, the more there is to forget.
         _, shares, rates = zip(*reversed(BY_SIZE), strict=True)

@@ -136,7 +136,7 @@ class EngineConfig(Section):
 
 class TrainConfig(Section):
     epochs: Count = 10
-    """Passes over the training set. From 2 to 6, by its size, where only a ViT's pooling learns."""
+    """Passes over the training set. From 2 to 20, by its size, where only a ViT's pooling learns."""
     batch_size: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
     """Images a step, over all ranks. Default: by the data set's size and the number of ranks."""
     micro_batch_size: Count = 128

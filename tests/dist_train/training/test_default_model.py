@@ -145,7 +145,7 @@ def test_the_recipe_suits_the_model_the_set_and_the_ranks(settings, images, rank
     )
 
 
-@pytest.mark.parametrize(("images", "epochs"), [(100, 6), (5000, 3), (20_000, 2), (20_001, 10)])
+@pytest.mark.parametrize(("images", "epochs"), [(100, 20), (1500, 6), (5000, 3), (20_000, 2), (20_001, 10)])
 def test_the_pooling_takes_fewer_epochs_on_more_images(images, epochs):
     assert resolve(configure({"model.name": "vit_base_patch16_siglip_224"}), images).train.epochs == epochs
 
