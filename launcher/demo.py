@@ -13,7 +13,7 @@ from sharding.errors import UserError
 from sharding.importers.csv import shard_csv
 from sharding.masks import mask
 
-IMAGES = {"train": 1500, "val": 400}
+IMAGES = {"train": 1000, "val": 250}
 KEEP = 0.1
 SETTINGS = {
     "model.name": "resnet18.a1_in1k",
@@ -21,7 +21,7 @@ SETTINGS = {
     "exposure.image_size": 96,
     "data.image_size": 64,
     "data.min_crop_area": 0.9,
-    "train.epochs": 3,
+    "train.epochs": 2,
     "train.batch_size": 50,
     "train.validate_every_epochs": 0,
 }
