@@ -53,9 +53,9 @@ def _smooth(norm: nn.LayerNorm, layer: nn.Linear) -> None:
     """SmoothQuant (Xiao et al., 2023): move half of each channel's size from the input to the weights."""
     inputs, weights = norm.weight.hypot(norm.bias), layer.weight.square().mean(0).sqrt()
     factors = ((inputs + 1e-6) / (weights + 1e-6)).sqrt()
-    norm.weight /= factors
-    norm.bias /= factors
-    layer.weight *= factors
+    norm.weight.div_(factors)
+    norm.bias.div_(factors)
+    layer.weight.mul_(factors)
 
 
 class _Linear(nn.Module):
