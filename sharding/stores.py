@@ -29,7 +29,8 @@ def client(protocol: str, root: str, user: str, process: int) -> Any:
         trace.on_request_end.append(_note_redirect)
         timeout = aiohttp.ClientTimeout(sock_connect=_TIMEOUT, sock_read=_TIMEOUT)
         session = {"timeout": timeout, "trust_env": True, "trace_configs": [trace]}
-        options |= {"encoded": True, "client_kwargs": session}
+        # fsspec's retries would multiply ours, and log the URL with its credentials.
+        options |= {"encoded": True, "client_kwargs": session, "retries": 0}
     return fsspec.url_to_fs(root, **options)[0]
 
 
