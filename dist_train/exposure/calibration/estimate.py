@@ -64,7 +64,7 @@ class Calibration:
     def missing(self, classes: slice | list[int] = slice(None)) -> Missing:
         """The delta method on the log of the count, stretched to hold the rivals."""
         count, most = float(self.counts[classes].sum()), float(self.unknowns[classes].sum())
-        variance = self.variances[classes].sum() + self.loadings[classes].sum(0).square().sum()
+        variance = _variance_of_sum(self.variances[classes], self.loadings[classes])
         factor = float((2 * variance.sqrt() / max(count, 1e-9)).exp())
         low, high = self.rivals[:, classes].sum(1).tolist()
         return Missing(count, min(count / factor, low), min(max(count * factor, high), most))
@@ -95,10 +95,11 @@ def calibrate(counts: Tensor, totals: Tensor) -> Calibration:
     hidden = missing * (mean(model.selection()) / 2).tanh()
     # Labels bound the count from below only where q comes near 1 among the known positives.
     sure = ((mean(rival.q, rival_regimes) * counts[..., 0]).sum() + 1) / (counts[..., 0].sum() + 1)
-    variance = mean(rival_variances, rival_regimes).sum() + rival_common.sum(0).square().sum()
-    error = (MODEL_ERROR**2 + variance / ((totals[:, 0] + at_random).sum() + 1e-9) ** 2).sqrt()
-    # Its error is in the level of q, and so in the count of all positives.
-    least = ((totals[:, 0] + at_random) * (-2 * error).exp() - totals[:, 0]).clamp(min=0)
+    # The rival's error is in the level of q, and so in the count of all positives.
+    rival_present = totals[:, 0] + at_random
+    variance = _variance_of_sum(mean(rival_variances, rival_regimes), rival_common)
+    error = (MODEL_ERROR**2 + variance / (rival_present.sum() + 1e-9) ** 2).sqrt()
+    least = (rival_present * (-2 * error).exp() - totals[:, 0]).clamp(min=0)
     least *= (2 * sure).clamp(max=1) ** 2 * (1 - anchor.refuted.mean())
     # The shape has no say over the positives that checking at random found.
     found = (counts[..., 0] + 1e-9) / (counts[..., 0] + 1e-9).sum(1, keepdim=True)
@@ -115,6 +116,11 @@ def calibrate(counts: Tensor, totals: Tensor) -> Calibration:
         ),
         rivals=torch.stack([missing if misfit > REFUTED else least, shape]),
     )
+
+
+def _variance_of_sum(variances: Tensor, loadings: Tensor) -> Tensor:
+    """Of counts with [C] `variances` of their own, and [C, F] `loadings` on errors that they share."""
+    return variances.sum() + loadings.sum(0).square().sum()
 
 
 def _nearly_complete(model: Likelihood, at_random: Tensor, misfit: Tensor) -> Tensor:
